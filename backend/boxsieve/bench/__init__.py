@@ -1,0 +1,1 @@
+"""Benchmarks: the operators beside their peers, and behind Triton."""

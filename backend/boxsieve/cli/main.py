@@ -1,0 +1,39 @@
+"""The entry point. Each command is a module with `configure(parser)` and `run(arguments) -> exit status`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from boxsieve import __version__
+from boxsieve.core.errors import BoxsieveError
+
+COMMANDS = {
+    "demo": "export a detector, start Triton, and detect and draw objects in photos",
+    "export": "write a Triton model repository for a detector",
+    "serve": "run Triton in the foreground",
+    "detect": "send photos to a running server",
+    "check": "show devices and versions, and compare the GPU's results with the CPU's",
+    "bench": "time the operators beside their peers",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="boxsieve", description="Detection post-processing for NVIDIA Triton.")
+    parser.add_argument("--version", action="version", version=f"boxsieve {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:  # only the chosen command is imported
+            module = importlib.import_module(f"boxsieve.cli.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        return int(arguments.run(arguments))
+    except (BoxsieveError, OSError) as error:
+        print(f"boxsieve: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""What both engines and all operators share: rules, jobs, the table and array spaces."""

@@ -1,0 +1,1 @@
+"""The CUDA engine: kernels compiled by NVRTC and launched through CuPy."""

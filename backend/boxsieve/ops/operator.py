@@ -1,0 +1,238 @@
+"""From an operator's description to a function that takes arrays.
+
+An operator is written as a function with its public signature that returns a `Job`. It sees each array
+as an `Operand`, so its checks and its plan are paid once per combination of shapes and parameters.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from boxsieve.core.engine import Array, Space, Survivors
+from boxsieve.core.job import Job, Layout, Placement, output_shapes
+from boxsieve.core.operand import DTYPES_BY_NAME, NeedsCopy, Operand
+from boxsieve.core.plan import Plan
+from boxsieve.ops.checks import expect_shape
+from boxsieve.ops.spaces import common_space, space_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
+_OUTPUT_TENSORS = frozenset({"output_transform", "output_size"})
+_CACHED_PLANS = 256
+
+
+class Overrides(NamedTuple):
+    """What a served request may change. It changes counts, never shapes, and cannot raise a limit."""
+
+    score_threshold: float | None = None
+    iou_threshold: float | None = None
+    max_detections: int | None = None
+
+
+class Call(NamedTuple):
+    """A checked call that is ready to run, alone or with others of the same space."""
+
+    plan: Plan
+    space: Space
+    table: bytearray
+    arrays: list[Array]  # keeps the memory behind the table's addresses alive
+    unchecked: list[tuple[Array, Callable[[np.ndarray], None]]]  # value checks on device arrays
+
+
+class Operator(Generic[P]):
+    """`tensors` names the array arguments, and `level_tensors` those that are lists with an array per level."""
+
+    def __init__(self, describe: Callable[P, Job], tensors: Sequence[str], level_tensors: Sequence[str] = ()) -> None:
+        self.describe, self.name = describe, describe.__name__
+        self.signature = inspect.signature(describe)
+        self.tensors, self.level_tensors = tuple(tensors), tuple(level_tensors)
+        self._single = frozenset(tensors) | _OUTPUT_TENSORS
+        self._positional = [name for name, p in self.signature.parameters.items() if p.kind is not p.KEYWORD_ONLY]
+        self._plans: dict[Hashable, Plan] = {}
+
+    def function(self, result: type[R], *, padded: bool = False) -> Callable[P, R]:
+        """Return the public function. `result` only tells type checkers what it returns."""
+
+        @functools.wraps(self.describe)
+        def function(*args: P.args, **kwargs: P.kwargs) -> R:
+            arguments = dict(zip(self._positional, args, strict=False), **kwargs)
+            if len(arguments) != len(args) + len(kwargs) or not _OUTPUT_TENSORS.isdisjoint(kwargs):
+                self.describe(*args, **kwargs)  # raises Python's own TypeError
+            return run_alone(self.prepare(arguments, padded=padded))
+
+        function.__signature__ = self.signature.replace(return_annotation=result)  # type: ignore[attr-defined]
+        function.__module__ = "boxsieve.padded" if padded else "boxsieve"  # where pickle finds it
+        return function
+
+    def prepare(
+        self,
+        arguments: Mapping[str, Any],
+        *,
+        padded: bool = True,
+        overrides: Overrides | None = None,
+        space: Space | None = None,
+    ) -> Call:
+        """Check a call and bind its inputs, allocating nothing large.
+
+        Beside the operator's own arguments it takes `output_transform` [N,4] and `output_size` [N,2].
+        """
+        given: list[Array] = []
+        key: list[Hashable] = [padded, overrides]
+        for name, value in arguments.items():
+            if value is None:
+                key.append((name,))
+            elif name in self._single:
+                given.append(value)
+                key.append(name)
+            elif name in self.level_tensors:
+                if not isinstance(value, list | tuple):
+                    raise TypeError(f"{name}: expected a list with one array per level, got {type(value).__name__}")
+                given += value
+                key.append((name, len(value)))
+            else:
+                key.append((name, type(value), value) if type(value) in _PLAIN_TYPES else (name, freeze(name, value)))
+        homes = [space_of(array) for array in given]
+        space = space or common_space(homes)
+        arrays = [space.adopt(array) for array in given]
+        try:
+            plan, addresses = self._plan(key, arguments, space, arrays, padded, overrides)
+        except NeedsCopy:
+            arrays = [space.contiguous(array) for array in arrays]
+            plan, addresses = self._plan(key, arguments, space, arrays, padded, overrides)
+
+        unchecked = []
+        for operand, check in plan.job.value_checks:
+            home = homes[operand.source]  # type: ignore[index]
+            if home.is_host:
+                check(home.to_numpy(home.adopt(given[operand.source])))  # type: ignore[index]
+            else:
+                unchecked.append((arrays[operand.source], check))  # type: ignore[index]
+        if plan.constants:
+            if space not in plan.cache:
+                plan.cache[space] = [space.adopt(values) for values in plan.constants]
+            addresses += [space.inspect(array)[1] for array in plan.cache[space]]
+        return Call(plan, space, plan.bind_inputs(addresses), arrays, unchecked)
+
+    def trace(
+        self, arguments: Mapping[str, Any], *, padded: bool = True, overrides: Overrides | None = None
+    ) -> tuple[Job, Layout]:
+        """Describe a call whose arrays are `Operand`s. Its result's shapes follow by `output_shapes`."""
+        job = self.describe(**{name: value for name, value in arguments.items() if name not in _OUTPUT_TENSORS})  # type: ignore[call-arg]
+        if (transform := arguments.get("output_transform")) is not None:
+            expect_shape(transform, N=job.images, _=4)
+            job = job._replace(output_transform=transform.view("ni"))
+        if (size := arguments.get("output_size")) is not None:
+            expect_shape(size, N=job.images, _=2)
+            job = job._replace(output_size=size.view("ni"))
+        if overrides is not None:
+            job = _overridden(job, overrides)
+        return job, (job.padded_layout or job.layout) if padded else job.layout
+
+    def _plan(
+        self,
+        key: list[Hashable],
+        arguments: Mapping[str, Any],
+        space: Space,
+        arrays: list[Array],
+        padded: bool,
+        overrides: Overrides | None,
+    ) -> tuple[Plan, list[int]]:
+        parts, addresses = [*key, space], []
+        for array in arrays:
+            layout, address = space.inspect(array)
+            parts.append(layout)
+            addresses.append(address)
+        full_key = tuple(parts)
+        plan = self._plans.get(full_key)
+        if plan is None:
+            traced = self.trace(self._symbolic(arguments, space, arrays), padded=padded, overrides=overrides)
+            plan = Plan(*traced, len(arrays))
+            if len(self._plans) >= _CACHED_PLANS:
+                self._plans = {}  # one assignment, so threads need no lock
+            self._plans[full_key] = plan
+        return plan, addresses
+
+    def _symbolic(self, arguments: Mapping[str, Any], space: Space, arrays: list[Array]) -> dict[str, Any]:
+        sources = iter(enumerate(arrays))
+
+        def operand(name: str) -> Operand:
+            source, array = next(sources)
+            shape, strides, dtype = space.describe(array)
+            if dtype not in DTYPES_BY_NAME:
+                raise TypeError(f"{name}: expected an array of {', '.join(DTYPES_BY_NAME)}, got {dtype}")
+            return Operand(name, source, shape, strides, DTYPES_BY_NAME[dtype])
+
+        symbolic: dict[str, Any] = {}
+        for name, value in arguments.items():
+            if value is not None and name in self._single:
+                symbolic[name] = operand(name)
+            elif value is not None and name in self.level_tensors:
+                symbolic[name] = [operand(f"{name}[{index}]") for index in range(len(value))]
+            else:
+                symbolic[name] = freeze(name, value)
+        return symbolic
+
+
+def operator(*tensors: str, per_level: Sequence[str] = ()) -> Callable[[Callable[P, Job]], Operator[P]]:
+    return lambda describe: Operator(describe, tensors, per_level)
+
+
+def freeze(name: str, value: Any) -> Hashable:
+    """Turn a parameter into plain, hashable Python: array scalars to numbers, and sequences to tuples."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple | range | set):
+        return tuple(freeze(name, each) for each in value)
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(f"{name}: expected a number, a string or a sequence, got {type(value).__name__}")
+
+
+def run_alone(call: Call) -> Any:
+    plan, space = call.plan, call.space
+    if plan.layout.placement is not Placement.TRIMMED:
+        return run_together((call,))[0][0]
+    survivors = space.engine.search((plan,), call.table)
+    shapes = output_shapes(plan.layout, plan.job.images, survivors.total())
+    for array, check in call.unchecked:  # the device is idle by now
+        check(space.to_numpy(array))
+    result = _allocate(call, shapes)
+    survivors.pack(call.table)
+    return result
+
+
+def run_together(calls: Sequence[Call]) -> tuple[list[Any], Survivors | None]:
+    """Run padded calls of one operator and one space as one engine call. Each gets its own outputs."""
+    first = calls[0]
+    results = [_allocate(call, call.plan.shapes) for call in calls]
+    plans = [call.plan for call in calls]
+    table = first.table if len(calls) == 1 else bytearray().join(call.table for call in calls)
+    if first.plan.layout.placement is Placement.EVERY_BOX:
+        first.space.engine.decode(plans, table)
+        return results, None
+    return results, first.space.engine.run(plans, table)
+
+
+def _allocate(call: Call, shapes: list[tuple[int, ...]]) -> Any:
+    layout, empty = call.plan.layout, call.space.empty
+    arrays, addresses = zip(
+        *[empty(shape, out.dtype) for shape, out in zip(shapes, layout.outputs, strict=True)], strict=True
+    )
+    call.plan.bind_outputs(call.table, addresses)
+    return layout.result(*arrays)
+
+
+def _overridden(job: Job, overrides: Overrides) -> Job:
+    if overrides.score_threshold is not None:
+        job = job._replace(select=job.select._replace(threshold=overrides.score_threshold))
+    if overrides.iou_threshold is not None:
+        job = job._replace(suppress=job.suppress._replace(iou_threshold=overrides.iou_threshold))
+    if (wanted := overrides.max_detections) is not None:
+        limit = job.limit.per_image
+        job = job._replace(limit=job.limit._replace(per_image=wanted if limit is None else min(limit, wanted)))
+    return job

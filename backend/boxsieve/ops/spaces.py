@@ -1,0 +1,40 @@
+"""Choosing where a call runs, from its arrays."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from boxsieve.core.engine import Array, Space
+from boxsieve.cpu.spaces import NUMPY, torch_host_space
+
+_DLPACK_HOST = (1, 3)  # CPU, pinned
+_DLPACK_CUDA = (2, 13)  # device, managed
+
+
+def space_of(array: Array) -> Space:
+    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
+        return NUMPY
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        if array.is_cpu:
+            return torch_host_space()
+        on_cuda = array.is_cuda
+    else:
+        device_type = array.__dlpack_device__()[0]
+        if device_type in _DLPACK_HOST:
+            return NUMPY
+        on_cuda = device_type in _DLPACK_CUDA
+    if not on_cuda:
+        raise TypeError(f"expected an array on the CPU or a CUDA device, got one on {getattr(array, 'device', '?')}")
+    from boxsieve.cuda.spaces import cuda_space_of
+
+    return cuda_space_of(array)
+
+
+def common_space(spaces: Sequence[Space]) -> Space:
+    """Return the first GPU space, else the first space. Host arrays follow the others to a GPU."""
+    for space in spaces:
+        if not space.is_host:
+            return space
+    return spaces[0] if spaces else NUMPY
