@@ -1,0 +1,57 @@
+"""`boxsieve serve`: run Triton in the foreground."""
+
+import argparse
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.serving.server import DEFAULT_CUDA_POOL_MB, LOOPBACK, Server
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "repositories", nargs="*", type=Path, metavar="DIR", help="model repositories (default: the operator models)"
+    )
+    parser.add_argument(
+        "--host", default=LOOPBACK, help="address to listen on; Triton has no authentication (default: %(default)s)"
+    )
+    for service, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
+        parser.add_argument(
+            f"--{service}-port", type=int, default=port, metavar="PORT", help="0 for a free one (default: %(default)s)"
+        )
+    parser.add_argument(
+        "--cuda-pool-mb",
+        type=int,
+        default=DEFAULT_CUDA_POOL_MB,
+        metavar="MB",
+        help="memory on each GPU for the tensors between ensemble steps (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--triton-args",
+        type=shlex.split,
+        default=[],
+        metavar="ARGS",
+        help="more options for tritonserver, as in --triton-args='--log-verbose=1 --model-control-mode=poll'",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for request_to_stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(request_to_stop, lambda *_: sys.exit(0))
+    with Server(
+        arguments.repositories,
+        host=arguments.host,
+        http_port=arguments.http_port,
+        grpc_port=arguments.grpc_port,
+        metrics_port=arguments.metrics_port,
+        cuda_pool_mb=arguments.cuda_pool_mb,
+        show_log=True,
+        triton_arguments=arguments.triton_args,
+    ) as server:
+        print(f"ready: gRPC {server.grpc_url}, HTTP {server.http_url}, metrics {server.metrics_url}", flush=True)
+        status = server.wait()
+    if status:
+        raise BoxsieveError(f"Triton exited with status {status}; its log is above")
+    return 0

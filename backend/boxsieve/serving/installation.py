@@ -1,0 +1,73 @@
+"""Finding a tritonserver, and giving it a backend directory that holds boxsieve."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.serving.shipped import BACKEND_ENTRY
+
+
+class Installation(NamedTuple):
+    executable: Path
+    environment: dict[str, str]
+
+
+def set_up_triton(backends: Path) -> Installation:
+    """Fill the new folder `backends`, for the tritonserver on PATH or else the embedded one."""
+    (backends / "boxsieve").mkdir(parents=True)
+    shutil.copy(BACKEND_ENTRY, backends / "boxsieve")
+    environment = dict(os.environ)
+    # A model's process takes its packages from the first python3 on PATH.
+    _prepend(environment, "PATH", Path(sys.executable).parent)
+    if installed := shutil.which("tritonserver"):
+        executable = Path(installed).resolve()
+        _link_installed_backends(executable, backends)
+    else:
+        executable = _unpack_embedded(backends, environment)
+    return Installation(executable, environment)
+
+
+def _link_installed_backends(executable: Path, backends: Path) -> None:
+    own = executable.parents[1] / "backends"
+    if not (own / "python").is_dir():
+        raise BoxsieveError(f"{executable} has no Python backend: expected the folder {own / 'python'}")
+    for backend in own.iterdir():
+        if backend.name != "boxsieve":
+            (backends / backend.name).symlink_to(backend)
+
+
+def _unpack_embedded(backends: Path, environment: dict[str, str]) -> Path:
+    package = importlib.util.find_spec("pytriton")  # importing it is slow, and only its files are needed
+    if package is None or package.origin is None:
+        raise BoxsieveError(
+            "tritonserver is not on PATH: add boxsieve's 'server' extra, e.g. pip install '.[server]' in a clone"
+        )
+    root = Path(package.origin).parent / "tritonserver"
+    version = sysconfig.get_python_version()
+    stub = root / "python_backend_stubs" / version / "triton_python_backend_stub"
+    if not stub.exists():
+        supported = ", ".join(sorted(folder.name for folder in stub.parents[1].iterdir()))
+        raise BoxsieveError(f"the embedded Triton runs on Python {supported}, and this is Python {version}")
+
+    # Copies, not links: Triton looks for the stub beside the library's real path.
+    shutil.copytree(root / "backends" / "python", backends / "python", ignore=shutil.ignore_patterns("__pycache__"))
+    stub = Path(shutil.copy(stub, backends / "python"))
+    stub.chmod(0o700)
+    _prepend(environment, "LD_LIBRARY_PATH", root.parents[1] / "nvidia_pytriton.libs")
+    _prepend(environment, "LD_LIBRARY_PATH", Path(sysconfig.get_config_var("LIBDIR")))
+
+    # Triton waits for ever on a stub that cannot start. One that can, exits with 1 when given no arguments.
+    trial = subprocess.run([stub], env=environment, capture_output=True, text=True, check=False)
+    if trial.returncode != 1:
+        raise BoxsieveError(f"Triton needs this Python's shared library, libpython{version}: {trial.stderr.strip()}")
+    return root / "bin" / "tritonserver"
+
+
+def _prepend(environment: dict[str, str], variable: str, folder: Path) -> None:
+    environment[variable] = os.pathsep.join(filter(None, [str(folder), environment.get(variable)]))
