@@ -1,0 +1,133 @@
+"""A loaded model's configuration, as a step's constructor receives it."""
+
+import difflib
+import json
+import math
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+# Triton's Python backend reads these itself.
+_TRITON_PARAMETERS = frozenset({"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH"})
+_REQUIRED: Any = object()
+_WORDS = {bool: "true or false", int: "an integer", float: "a number", str: "text", type(None): "null"}
+
+
+class TensorConfig(NamedTuple):
+    """`dims` leaves out the batch axis, and -1 stands for any size. `data_type` is Triton's, such as TYPE_FP32."""
+
+    data_type: str
+    dims: tuple[int, ...]
+    optional: bool = False
+
+
+@dataclass
+class ModelConfig:
+    """`parameters` holds the config's own strings. Read them with `parameter`: one that nobody reads fails the load."""
+
+    name: str
+    parameters: Mapping[str, str]
+    inputs: Mapping[str, TensorConfig] = field(default_factory=dict)
+    outputs: Mapping[str, TensorConfig] = field(default_factory=dict)
+    folder: Path = Path()  # holds config.pbtxt and the version folders
+    version: str = "1"
+    max_batch_size: int = 1
+    device_id: int | None = None  # the GPU that Triton assigned to this instance, if any
+    _known: set[str] = field(default_factory=lambda: set(_TRITON_PARAMETERS), init=False, repr=False)
+
+    @classmethod
+    def from_triton(cls, arguments: Mapping[str, str]) -> "ModelConfig":
+        """Build one from the argument of `TritonPythonModel.initialize`."""
+        config = json.loads(arguments["model_config"])
+        on_gpu = arguments["model_instance_kind"] == "GPU"
+        return cls(
+            name=arguments["model_name"],
+            parameters={name: value["string_value"] for name, value in config.get("parameters", {}).items()},
+            inputs=_tensors(config["input"]),
+            outputs=_tensors(config["output"]),
+            folder=Path(arguments["model_repository"]),
+            version=arguments["model_version"],
+            max_batch_size=int(config["max_batch_size"]),
+            device_id=int(arguments["model_instance_device_id"]) if on_gpu else None,
+        )
+
+    @property
+    def version_folder(self) -> Path:
+        return self.folder / self.version
+
+    def parameter(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """Read a parameter of the type `kind`, such as `int`, `Literal["a", "b"]` or `tuple[float, ...] | None`.
+
+        Text is taken as it is, and all else as JSON. Lists come back as tuples.
+        """
+        self._known.add(name)
+        if name not in self.parameters:
+            if default is _REQUIRED:
+                raise ValueError(f"parameter '{name}' is missing: expected {_in_words(kind)}")
+            return default
+        text = self.parameters[name]
+        for parse in (json.loads, str):
+            try:
+                return _convert(parse(text), kind)
+            except (ValueError, OverflowError):
+                continue
+        raise ValueError(f"parameter '{name}': expected {_in_words(kind)}, got {text!r}")
+
+    def reject_unread_parameters(self) -> None:
+        """The backend calls this once the step is built. A step that is slow to build may call it sooner."""
+        for name in self.parameters:
+            if name not in self._known:
+                close = difflib.get_close_matches(name, self._known, 1)
+                known = ", ".join(sorted(self._known - _TRITON_PARAMETERS))
+                advice = f"did you mean '{close[0]}'?" if close else f"this model takes {known}"
+                raise ValueError(f"unknown parameter '{name}': {advice}")
+
+
+def _tensors(entries: list[dict[str, Any]]) -> dict[str, TensorConfig]:
+    return {
+        entry["name"]: TensorConfig(entry["data_type"], tuple(map(int, entry["dims"])), entry.get("optional", False))
+        for entry in entries
+    }
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        for part in parts:
+            try:
+                return _convert(value, part)
+            except ValueError:
+                continue
+    elif origin is Literal:
+        if any(type(value) is type(part) and value == part for part in parts):
+            return value
+    elif origin is not None:
+        if isinstance(value, list):
+            kinds = parts if _has_fixed_length(kind) else parts[:1] * len(value)
+            return tuple(_convert(each, part) for each, part in zip(value, kinds, strict=True))
+    elif kind is float:
+        if type(value) in (int, float) and not math.isnan(value):
+            return float(value)
+    elif type(value) is kind:
+        return value
+    elif kind is bool and type(value) is int and value in (0, 1):  # as ONNX attributes write flags
+        return bool(value)
+    raise ValueError(value)
+
+
+def _has_fixed_length(kind: Any) -> bool:
+    return typing.get_origin(kind) is tuple and ... not in typing.get_args(kind)
+
+
+def _in_words(kind: Any) -> str:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(_in_words, parts))
+    if origin is Literal:
+        return f"one of {', '.join(map(str, parts))}"
+    if origin is None:
+        return _WORDS[kind]
+    return f"[{', '.join(map(_in_words, parts))}]" if _has_fixed_length(kind) else f"[{_in_words(parts[0])}, ...]"
