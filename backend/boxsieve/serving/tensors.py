@@ -1,0 +1,186 @@
+"""The tensors of each served operator. Configs, load-time checks and warm-up all follow from this table.
+
+Shapes leave out the batch axis. A letter is a size that each request chooses: see `core/operand.py`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+FP32, FP16, INT32 = "TYPE_FP32", "TYPE_FP16", "TYPE_INT32"
+Keywords = Mapping[str, Any]  # all of an operator's keywords, defaults included
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int | str, ...]
+    data_type: str = FP32
+    optional: bool = False
+
+    @property
+    def dims(self) -> list[int]:
+        return [-1 if isinstance(size, str) else size for size in self.shape]
+
+    @property
+    def is_bulk(self) -> bool:
+        """Whether it grows with the number of boxes, so that it matters which memory it comes in."""
+        return -1 in self.dims
+
+
+class Served(NamedTuple):
+    inputs: tuple[Tensor, ...]
+    outputs: Callable[[Keywords], tuple[Tensor, ...]]
+    limit: str | None  # the keyword that bounds the output rows, and must be positive
+    # Input sizes that suit the keywords, for the warm-up. Letters that it leaves out are 2.
+    sample: Callable[[Keywords], Mapping[str, int]] = lambda _: {}
+    constants: Mapping[str, Any] = {}  # array arguments that a config may hold, and their types
+
+
+_Boxes = tuple[tuple[float, ...], ...]
+_TO_PHOTO = (Tensor("output_transform", (4,), optional=True), Tensor("output_size", (2,), optional=True))
+_RPN = (Tensor("scores", ("A", "H", "W")), Tensor("bbox_deltas", ("DA", "H", "W")))
+
+
+def _detections(rows: int | str, rotated: bool = False) -> tuple[Tensor, ...]:
+    return (
+        Tensor("num_detections", (1,), INT32),
+        Tensor("detection_boxes", (rows, 5 if rotated else 4)),
+        Tensor("detection_scores", (rows,)),
+        Tensor("detection_classes", (rows,), INT32),
+        Tensor("detection_indices", (rows,), INT32),
+    )
+
+
+def _proposals(rows: int, width: int | str = 4) -> tuple[Tensor, ...]:
+    return Tensor("rpn_rois", (rows, width)), Tensor("rpn_roi_probs", (rows, 1)), Tensor("rpn_rois_num", (1,), INT32)
+
+
+def _classes(threshold: float | tuple[float, ...], at_least: int = 2) -> int:
+    return len(threshold) if isinstance(threshold, tuple | list) else max(at_least, 2)
+
+
+def _rpn_sample(keywords: Keywords) -> dict[str, int]:
+    anchors = keywords.get("anchors") or [[0] * 4]
+    return {"A": len(anchors), "D": len(anchors[0]), "DA": len(anchors) * len(anchors[0])}
+
+
+def _roi_head_sample(keywords: Keywords) -> dict[str, int]:
+    classes = _classes(keywords["score_thresh"])
+    boxes = 1 if keywords["cls_agnostic_bbox_reg"] else classes - (not keywords["input_boxes_include_bg_cls"])
+    return {"C": classes, "KD": boxes * (5 if keywords["rotated"] else 4)}
+
+
+def _yolo_sample(keywords: Keywords) -> dict[str, int]:
+    classes = keywords["nc"] or _classes(keywords["conf_thres"], max(keywords["classes"] or [0]) + 1)
+    return {"X": 2, "Y": 5 + classes} if keywords["objectness"] else {"X": 4 + classes, "Y": 2}
+
+
+def _tvm_sample(keywords: Keywords) -> dict[str, int]:
+    return {"E": max(keywords.get("coord_start", 0) + 3, keywords["score_index"], keywords["id_index"]) + 1}
+
+
+SERVED = {
+    "generate_proposals": Served(
+        (
+            *_RPN,
+            Tensor("im_shape", (2,)),
+            Tensor("anchors", ("H", "W", "A", 4), optional=True),
+            Tensor("variances", ("H", "W", "A", 4), optional=True),
+        ),
+        lambda keywords: _proposals(keywords["post_nms_top_n"]),
+        "post_nms_top_n",
+        _rpn_sample,
+        {"anchors": _Boxes, "variances": tuple[float, float, float, float]},
+    ),
+    "generate_fpn_proposals": Served(
+        (*_RPN, Tensor("im_shape", (2,))),  # see `inputs_of` for the levels
+        lambda keywords: _proposals(keywords["post_nms_top_n"]),
+        "post_nms_top_n",
+        lambda keywords: {
+            f"{letter}_{level}": size
+            for level, anchors in enumerate(keywords["anchors"])
+            for letter, size in _rpn_sample({"anchors": anchors}).items()
+        },
+        {"anchors": tuple[_Boxes, ...]},
+    ),
+    "caffe2_generate_proposals": Served(
+        (*_RPN, Tensor("im_info", (3,)), Tensor("anchors", ("A", "D"), optional=True)),
+        lambda keywords: _proposals(keywords["post_nms_topN"], "D"),
+        "post_nms_topN",
+        _rpn_sample,
+        {"anchors": _Boxes},
+    ),
+    "bbox_transform": Served(
+        (Tensor("rois", ("R", "D")), Tensor("deltas", ("R", "KD")), Tensor("im_info", (3,))),
+        lambda _: (Tensor("box_out", ("R", "KD")),),
+        None,
+        lambda keywords: dict.fromkeys(("D", "KD"), 5 if keywords["rotated"] else 4),
+    ),
+    "box_with_nms_limit": Served(
+        (Tensor("scores", ("R", "C")), Tensor("boxes", ("R", "KD")), Tensor("num_rois", (1,), INT32, True), *_TO_PHOTO),
+        lambda keywords: _detections(keywords["detections_per_im"], keywords["rotated"]),
+        "detections_per_im",
+        _roi_head_sample,
+    ),
+    "efficient_nms": Served(
+        (Tensor("boxes", ("R", 4)), Tensor("scores", ("R", "C")), Tensor("anchors", ("R", 4), FP32, True), *_TO_PHOTO),
+        lambda keywords: _detections(keywords["max_output_boxes"]),
+        "max_output_boxes",
+        lambda keywords: {"C": _classes(keywords["score_threshold"], keywords["background_class"] + 1)},
+    ),
+    "yolo_nms": Served(
+        (Tensor("prediction", ("X", "Y")), *_TO_PHOTO),
+        lambda keywords: (*_detections(keywords["max_det"]), Tensor("detection_extras", (keywords["max_det"], "E"))),
+        "max_det",
+        _yolo_sample,
+    ),
+    "retinanet_nms": Served(
+        (Tensor("scores", ("R",)), Tensor("boxes", ("DR",)), Tensor("classes", ("R",)), *_TO_PHOTO),
+        lambda keywords: _detections(keywords["detections_per_im"], keywords["rotated"]),
+        "detections_per_im",
+        lambda keywords: {"DR": 12 if keywords["rotated"] else 8},
+    ),
+    "get_valid_counts": Served(
+        (Tensor("data", ("R", "E")),),
+        lambda _: (
+            Tensor("valid_count", (1,), INT32),
+            Tensor("out_tensor", ("R", "E")),
+            Tensor("out_indices", ("R",), INT32),
+        ),
+        None,
+        _tvm_sample,
+    ),
+    "tvm_nms": Served(
+        (Tensor("data", ("R", "E")), Tensor("valid_count", (1,), INT32), Tensor("indices", ("R",), INT32), *_TO_PHOTO),
+        lambda _: _detections("M"),
+        "max_output_size",
+        _tvm_sample,
+    ),
+    "tvm_all_class_nms": Served(
+        (Tensor("boxes", ("R", 4)), Tensor("scores", ("C", "R")), *_TO_PHOTO),
+        lambda _: _detections("M"),
+        "max_output_boxes_per_class",
+    ),
+    "onnx_nms": Served(
+        (Tensor("boxes", ("R", 4)), Tensor("scores", ("C", "R")), *_TO_PHOTO),
+        lambda _: _detections("M"),
+        "max_output_boxes_per_class",
+    ),
+    "combined_nms": Served(
+        (Tensor("boxes", ("R", "C", 4)), Tensor("scores", ("R", "C")), *_TO_PHOTO),
+        lambda keywords: _detections("M" if keywords["pad_per_class"] else keywords["max_total_size"]),
+        "max_total_size",
+    ),
+}
+
+
+def inputs_of(operator: str, keywords: Keywords) -> tuple[Tensor, ...]:
+    """Return a model's inputs. Those of a feature pyramid are numbered from 0, one for each level's anchors."""
+    inputs = SERVED[operator].inputs
+    if operator != "generate_fpn_proposals":
+        return inputs
+    per_level = [
+        Tensor(f"{tensor.name}_{level}", tuple(f"{letter}_{level}" for letter in tensor.shape))
+        for level in range(len(keywords["anchors"]))
+        for tensor in _RPN
+    ]
+    return (*per_level, *inputs[len(_RPN) :])
