@@ -25,6 +25,8 @@ def set_up_triton(backends: Path) -> Installation:
     environment = dict(os.environ)
     # A model's process takes its packages from the first python3 on PATH.
     _prepend(environment, "PATH", Path(sys.executable).parent)
+    if not os.access(os.path.expanduser("~"), os.W_OK):  # or else each model would compile the kernels anew
+        environment.setdefault("XDG_CACHE_HOME", str(backends.parent / "cache"))
     if installed := shutil.which("tritonserver"):
         executable = Path(installed).resolve()
         _link_installed_backends(executable, backends)

@@ -32,10 +32,12 @@ class Instance:
             triton.Logger.log_warn(f"{config.name} publishes no metrics: {error}")
 
     def execute(self, requests: list[Any]) -> list[Any]:
+        self._totals.requests_in_progress = len(requests)
         try:
             answers = self._step.execute([self._read(request) for request in requests])
         except Exception as error:
             answers = [error] * len(requests)
+        self._totals.requests_in_progress = 0
         return [self._respond(answer) for answer in answers]
 
     def close(self) -> None:
@@ -93,7 +95,7 @@ def _parameters(request: Any) -> dict[str, Any]:
 
 def _output(name: str, array: Array) -> Any:
     if isinstance(array, np.ndarray):
-        if _NUMPY_1:
+        if _NUMPY_1 or not array.size:
             return triton.Tensor(name, array)
         array = np.require(array, requirements="CW")  # what DLPack can export
     return triton.Tensor.from_dlpack(name, array)

@@ -1,4 +1,4 @@
-"""Prometheus counters, published through Triton's metrics port."""
+"""Prometheus metrics, published through Triton's metrics port."""
 
 import threading
 from dataclasses import dataclass, field, fields
@@ -6,11 +6,15 @@ from typing import Any
 
 from boxsieve.serving.model_config import ModelConfig
 
-_PUBLISH_SECONDS = 0.5
+PUBLISH_SECONDS = 0.5
 
 
 def _counter(description: str) -> Any:
-    return field(default=0, metadata={"description": description})
+    return field(default=0, metadata={"description": description, "kind": "COUNTER", "suffix": "_total"})
+
+
+def _gauge(description: str) -> Any:
+    return field(default=0, metadata={"description": description, "kind": "GAUGE", "suffix": ""})
 
 
 @dataclass(slots=True)
@@ -25,6 +29,7 @@ class Totals:
     refusals: int = _counter("Requests refused as malformed or over a limit")
     failures: int = _counter("Requests that failed through no fault of their own")
     host_inputs: int = _counter("Score and box tensors that reached a GPU instance in host memory")
+    requests_in_progress: int = _gauge("Requests in the batch that is running")
 
 
 class Publisher:
@@ -33,12 +38,12 @@ class Publisher:
     def __init__(self, metric_family: Any, config: ModelConfig, totals: Totals) -> None:
         self._totals, self._published = totals, Totals()
         self._families = {
-            counter.name: metric_family(
-                name=f"boxsieve_{counter.name}_total",
-                description=counter.metadata["description"],
-                kind=metric_family.COUNTER,
+            total.name: metric_family(
+                name=f"boxsieve_{total.name}{total.metadata['suffix']}",
+                description=total.metadata["description"],
+                kind=getattr(metric_family, total.metadata["kind"]),
             )
-            for counter in fields(Totals)
+            for total in fields(Totals)
         }
         labels = {"model": config.name, "version": config.version}
         self._metrics = {name: family.Metric(labels=labels) for name, family in self._families.items()}
@@ -54,7 +59,7 @@ class Publisher:
         self._families.clear()
 
     def _run(self) -> None:
-        while not self._closed.wait(_PUBLISH_SECONDS):
+        while not self._closed.wait(PUBLISH_SECONDS):
             self._publish()
 
     def _publish(self) -> None:

@@ -1,7 +1,6 @@
 """Running tritonserver as a child process that leaves nothing behind."""
 
 import contextlib
-import http.client
 import os
 import re
 import signal
@@ -17,11 +16,13 @@ from typing import Self
 
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.serving.installation import set_up_triton
+from boxsieve.serving.probes import fetch, wait_until_idle
 from boxsieve.serving.shipped import OPERATOR_MODELS
 
 LOOPBACK = "127.0.0.1"
 # Triton's own 64 MB cannot hold one image's finest FPN level, and what does not fit goes through host memory.
 DEFAULT_CUDA_POOL_MB = 1024
+_IDLE_WAIT_SECONDS = 20
 _DRAIN_SECONDS = 30
 _POLL_SECONDS = 0.05
 # Asks Linux (PR_SET_PDEATHSIG) to stop Triton should this process be killed outright, and then becomes Triton.
@@ -163,7 +164,7 @@ class Server:
 
     def _is_ready(self) -> bool:
         # Triton opens the metrics port last.
-        return _answers(self._address("metrics"), "/metrics") and _answers(self.http_url, "/v2/health/live")
+        return fetch(self._address("metrics"), "/metrics") is not None
 
     def _cause_of_exit(self) -> str:
         if self._show_log:
@@ -177,6 +178,9 @@ class Server:
     def _stop(self) -> None:
         try:
             if self._was_ready:  # while it loads models, Triton puts off SIGTERM, and has nothing to answer
+                # Once Triton is stopping, it refuses the remaining steps of the ensemble requests in flight.
+                if any(map(_has_ensemble, self._repositories)):
+                    wait_until_idle(self._address("metrics"), _IDLE_WAIT_SECONDS)
                 self._process.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(2 * _DRAIN_SECONDS)
@@ -199,10 +203,5 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _answers(address: str, path: str) -> bool:
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=5)) as connection:
-        try:
-            connection.request("GET", path)
-            return connection.getresponse().status == http.HTTPStatus.OK
-        except (OSError, http.client.HTTPException):
-            return False
+def _has_ensemble(repository: Path) -> bool:
+    return any(b"ensemble_scheduling" in config.read_bytes() for config in repository.glob("*/config.pbtxt"))

@@ -1,0 +1,37 @@
+"""Asking a running Triton what it is doing."""
+
+import contextlib
+import http.client
+import time
+
+from boxsieve.serving.metrics import PUBLISH_SECONDS
+
+_WORK_IN_HAND = ("nv_inference_pending_request_count", "boxsieve_requests_in_progress")
+_WORK_DONE = ("nv_inference_request_success", "nv_inference_request_failure")
+
+
+def fetch(address: str, path: str) -> str | None:
+    """Return a page, or None if the server does not answer with one. Proxy settings do not apply."""
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=5)) as connection:
+        try:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.read().decode(errors="replace") if response.status == http.HTTPStatus.OK else None
+        except (OSError, http.client.HTTPException):
+            return None
+
+
+def metric_sum(page: str, prefixes: str | tuple[str, ...]) -> float:
+    """Add up the samples of a metrics page whose lines start with one of the prefixes."""
+    return sum(float(line.rpartition(" ")[2]) for line in page.splitlines() if line.startswith(prefixes))
+
+
+def wait_until_idle(metrics_address: str, timeout_seconds: float) -> None:
+    """Return once no request is queued or running, and none has ended since the gauges were last published."""
+    deadline, done_before = time.monotonic() + timeout_seconds, None
+    while time.monotonic() < deadline and (page := fetch(metrics_address, "/metrics")) is not None:
+        done = metric_sum(page, _WORK_DONE)
+        if done == done_before and not metric_sum(page, _WORK_IN_HAND):
+            return
+        done_before = done
+        time.sleep(2 * PUBLISH_SECONDS)
