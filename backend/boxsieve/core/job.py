@@ -129,7 +129,7 @@ class Field(IntEnum):
     CLASS = 3  # plus the column's `shift`
     IMAGE = 4
     LABEL = 5  # the row's value in `Suppress.labels`
-    EXTRAS = 6  # the row's values in `Job.extras`
+    EXTRAS = 6  # the row's values in `Layout.extras`
     COUNT = 7  # one per image
     CLASS_COUNTS = 8  # `width` per image: entry j counts class j - shift
     TOTAL = 9  # one per job
@@ -142,7 +142,7 @@ class Column(NamedTuple):
 
 
 class Output(NamedTuple):
-    """One result array: its columns side by side. `Layout.shapes` adds the leading axes to `tail`."""
+    """One result array: its columns side by side. `output_shapes` adds the leading axes to `tail`."""
 
     dtype: DType
     tail: tuple[int, ...]
@@ -166,6 +166,7 @@ class Layout(NamedTuple):
     outputs: tuple[Output, ...]
     by_class: bool = False  # by ascending class, then pick order, not by score; comes with `Grouping.CLASS`
     placeholder: bool = False  # an image with no survivor counts one row of padding
+    extras: View | None = None  # [n, r, i]
 
 
 class Job(NamedTuple):
@@ -178,7 +179,6 @@ class Job(NamedTuple):
     decode: Decode = Decode()
     suppress: Suppress = Suppress()
     limit: Limit = Limit()
-    extras: View | None = None  # [n, r, i]
     clip_to_unit: bool = False  # output boxes are clipped to [0, 1], before `output_transform`
     output_transform: View | None = None  # [n, i]: scale x, scale y, offset x, offset y
     output_size: View | None = None  # [n, i]: height, width; clips upright boxes

@@ -90,7 +90,7 @@ class Plan:
                 *(rules.iou_test is IouTest.NOT_AT_MOST, rules.truncate_labels),
             ),
             (
-                *map(view, (job.extras, job.output_transform, job.output_size)),
+                *map(view, (layout.extras, job.output_transform, job.output_size)),
                 *self._columns(),
                 *(layout.capacity, layout.placement, layout.by_class, layout.placeholder),
                 *(job.clip_to_unit, rules.takes_logits),

@@ -7,7 +7,7 @@ as an `Operand`, so its checks and its plan are paid once per combination of sha
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 
@@ -55,11 +55,17 @@ class Operator(Generic[P]):
         self._positional = [name for name, p in self.signature.parameters.items() if p.kind is not p.KEYWORD_ONLY]
         self._plans: dict[Hashable, Plan] = {}
 
-    def function(self, result: type[R], *, padded: bool = False) -> Callable[P, R]:
-        """Return the public function. `result` only tells type checkers what it returns."""
+    @overload
+    def function(self, result: type[R], *, padded: bool = False) -> Callable[P, R]: ...
+
+    @overload
+    def function(self) -> Callable[P, Any]: ...
+
+    def function(self, result: Any = Any, *, padded: bool = False) -> Callable[P, Any]:
+        """Return the public function. `result` only tells readers and type checkers what it returns."""
 
         @functools.wraps(self.describe)
-        def function(*args: P.args, **kwargs: P.kwargs) -> R:
+        def function(*args: P.args, **kwargs: P.kwargs) -> Any:
             arguments = dict(zip(self._positional, args, strict=False), **kwargs)
             if len(arguments) != len(args) + len(kwargs) or not _OUTPUT_TENSORS.isdisjoint(kwargs):
                 self.describe(*args, **kwargs)  # raises Python's own TypeError
@@ -82,7 +88,7 @@ class Operator(Generic[P]):
         Beside the operator's own arguments it takes `output_transform` [N,4] and `output_size` [N,2].
         """
         given: list[Array] = []
-        key: list[Hashable] = [padded, overrides]
+        key: list[object] = [padded, overrides]
         for name, value in arguments.items():
             if value is None:
                 key.append((name,))
@@ -107,11 +113,11 @@ class Operator(Generic[P]):
 
         unchecked = []
         for operand, check in plan.job.value_checks:
-            home = homes[operand.source]  # type: ignore[index]
+            home = homes[operand.source]
             if home.is_host:
-                check(home.to_numpy(home.adopt(given[operand.source])))  # type: ignore[index]
+                check(home.to_numpy(home.adopt(given[operand.source])))
             else:
-                unchecked.append((arrays[operand.source], check))  # type: ignore[index]
+                unchecked.append((arrays[operand.source], check))
         if plan.constants:
             if space not in plan.cache:
                 plan.cache[space] = [space.adopt(values) for values in plan.constants]
@@ -124,10 +130,10 @@ class Operator(Generic[P]):
         """Describe a call whose arrays are `Operand`s. Its result's shapes follow by `output_shapes`."""
         job = self.describe(**{name: value for name, value in arguments.items() if name not in _OUTPUT_TENSORS})  # type: ignore[call-arg]
         if (transform := arguments.get("output_transform")) is not None:
-            expect_shape(transform, N=job.images, _=4)
+            expect_shape(transform, "N,4", N=job.images)
             job = job._replace(output_transform=transform.view("ni"))
         if (size := arguments.get("output_size")) is not None:
-            expect_shape(size, N=job.images, _=2)
+            expect_shape(size, "N,2", N=job.images)
             job = job._replace(output_size=size.view("ni"))
         if overrides is not None:
             job = _overridden(job, overrides)
@@ -135,7 +141,7 @@ class Operator(Generic[P]):
 
     def _plan(
         self,
-        key: list[Hashable],
+        key: list[object],
         arguments: Mapping[str, Any],
         space: Space,
         arrays: list[Array],

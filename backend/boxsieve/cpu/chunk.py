@@ -1,0 +1,128 @@
+"""Decoding candidates a chunk at a time, so that only visited boxes are read and their cache misses overlap."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import int64
+
+from boxsieve.core.job import Clip, Shape
+from boxsieve.core.operand import DType
+from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.decode import (
+    ANCHOR,
+    BOX,
+    NUMBER_FIELDS,
+    OUTPUT_FIELDS,
+    VARIANCE,
+    ImageInfo,
+    decode_rotated,
+    decode_upright,
+)
+from boxsieve.cpu.lanes import WIDTH
+from boxsieve.cpu.memory import Pointer, Record, lanes_at, pointer, take
+from boxsieve.cpu.overlap import ROTATED_FIELDS
+from boxsieve.cpu.views import read_float, read_item
+
+CHUNK = 64  # one bit each in an int64
+
+
+class Image(NamedTuple):
+    """One image of a job, and the rows that take part."""
+
+    number: int
+    first_row: int
+    rows: int
+
+
+class Chunk(NamedTuple):
+    """The caller fills `rows` and `classes`. The rest are blocks of eight candidates."""
+
+    rows: Pointer
+    classes: Pointer
+    numbers: Pointer
+    boxes: Pointer
+    outputs: Pointer
+
+
+@inlined
+def new_chunk(workspace: Record) -> Chunk:
+    return Chunk(
+        take(workspace, CHUNK, np.int32),
+        take(workspace, CHUNK, np.int32),
+        take(workspace, CHUNK * NUMBER_FIELDS, np.float32),
+        take(workspace, CHUNK * ROTATED_FIELDS, np.float32),
+        take(workspace, CHUNK * OUTPUT_FIELDS, np.float32),
+    )
+
+
+@inlined
+def slot(blocks: Pointer, fields: int, index: int) -> Pointer:
+    """Point at the first field of entry `index`. Its next field is `WIDTH` floats on."""
+    return blocks + ((index & -WIDTH) * fields + (index & (WIDTH - 1)))
+
+
+@compiled
+def image_info(rule: Record, index: int) -> ImageInfo:
+    view, one = rule.image_info, np.float32(1)
+    if rule.clip == Clip.NONE:
+        return ImageInfo(one, one, one)
+    scale = one if rule.clip == Clip.EXACT else read_item(view, index, 2)
+    return ImageInfo(read_item(view, index, 0), read_item(view, index, 1), scale)
+
+
+@compiled
+def _gather(view: Record, image: Image, chunk: Chunk, count: int, first_field: int, items: int) -> None:
+    row_stride, class_stride, item_stride = view.row_stride, view.class_stride, view.item_stride
+    start = image.number * view.image_stride + image.first_row * row_stride
+    numbers, floats = chunk.numbers + first_field * WIDTH, pointer(view.address, np.float32) + start
+    if view.dtype == DType.FLOAT32 and items == 4:
+        for index in range(count):
+            source = floats + (chunk.rows[index] * row_stride + chunk.classes[index] * class_stride)
+            target = slot(numbers, NUMBER_FIELDS, index)
+            for item in range(4):
+                target[item * WIDTH] = source[item * item_stride]
+        return
+    for index in range(count):
+        offset = start + chunk.rows[index] * row_stride + chunk.classes[index] * class_stride
+        target = slot(numbers, NUMBER_FIELDS, index)
+        for item in range(items):
+            target[item * WIDTH] = read_float(view, offset + item * item_stride)
+
+
+@inlined
+def _shift_anchors(level: Record, upright: bool, chunk: Chunk, count: int) -> None:
+    for index in range(count):
+        y, x = divmod(np.uint32(chunk.rows[index]), np.uint32(level.grid_width))
+        shift_x, shift_y = np.float32(x) * level.grid_stride_x, np.float32(y) * level.grid_stride_y
+        anchor = slot(chunk.numbers + ANCHOR * WIDTH, NUMBER_FIELDS, index)
+        for corner in range(2 if upright else 1):
+            anchor[2 * corner * WIDTH] += shift_x
+            anchor[(2 * corner + 1) * WIDTH] += shift_y
+
+
+@compiled
+def decode_chunk(job: Record, image: Image, info: ImageInfo, chunk: Chunk, count: int) -> int:
+    """Decode the first `count` candidates, and return a bit for each that is not dropped."""
+    level, rule, wanted = job.level, job.decode, -1 if count == CHUNK else (1 << count) - 1
+    if level.boxes.address == 0:
+        return wanted
+    padded = (count + WIDTH - 1) & -WIDTH
+    for index in range(count, padded):
+        chunk.rows[index], chunk.classes[index] = chunk.rows[0], chunk.classes[0]
+    upright, items = rule.box_shape == Shape.UPRIGHT, 4 + int64(rule.box_shape)
+    _gather(level.boxes, image, chunk, padded, int64(BOX), items)
+    if level.anchors.address:
+        _gather(level.anchors, image, chunk, padded, int64(ANCHOR), items)
+        if level.grid_width:
+            _shift_anchors(level, upright, chunk, padded)
+    if level.variances.address:
+        _gather(level.variances, image, chunk, padded, int64(VARIANCE), items)
+    valid = 0
+    for first in range(0, padded, WIDTH):
+        numbers = lanes_at(chunk.numbers + first * NUMBER_FIELDS)
+        block, output = lanes_at(chunk.boxes + first * ROTATED_FIELDS), lanes_at(chunk.outputs + first * OUTPUT_FIELDS)
+        if upright:
+            valid |= decode_upright(rule, numbers, level.variances.address != 0, info, block, output) << first
+        else:
+            valid |= decode_rotated(rule, numbers, info, block, output) << first
+    return valid & wanted

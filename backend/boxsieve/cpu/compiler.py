@@ -1,0 +1,23 @@
+"""How the engine is compiled. It uses no fast-math, so the order of float operations is the source's."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numba
+
+# The engine allocates only from its workspace, so it needs no reference counting.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+compiled = numba.njit(no_cpython_wrapper=True, **OPTIONS)
+inlined = numba.njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)
+
+
+def source_digest() -> str:
+    """Numba's cache watches one file. This covers all that the machine code depends on."""
+    package = Path(__file__).parents[1]
+    files = [
+        *sorted(package.glob("cpu/*.py")),
+        *(package / "core" / name for name in ("job.py", "operand.py", "table.py")),
+    ]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

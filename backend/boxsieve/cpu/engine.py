@@ -1,0 +1,154 @@
+"""The CPU engine's Python side: workspaces, and spreading a batch over threads."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+
+from boxsieve.core.plan import Plan
+from boxsieve.core.table import ROW
+from boxsieve.cpu.protocol import DECODE, FOUND, PACK, SEARCH, WORKSPACE, WorkspaceFull
+
+_FIRST_WORKSPACE = 1 << 20
+_LARGEST_IDLE_WORKSPACE = 64 << 20
+_PAIRS_PER_THREAD = 40_000  # below this, waking a thread costs more than it saves
+_compiling = threading.Lock()
+
+
+def address_of(buffer: bytearray | np.ndarray) -> int:
+    """Of a writable, contiguous buffer that is not empty."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _entry() -> Callable[..., int]:
+    with _compiling:
+        from boxsieve.cpu.entry import compile_entry
+
+        return compile_entry()
+
+
+class Workspace:
+    """Scratch memory that is kept between calls, since fresh pages would cost more than a small call does."""
+
+    def __init__(self) -> None:
+        self.used = 0
+        self._allocate(_FIRST_WORKSPACE)
+
+    def _allocate(self, size: int) -> None:
+        self.memory = np.empty(size, np.uint8)
+        self.size, self.address = size, address_of(self.memory)
+
+    def execute(self, steps: int, table: bytearray, first: int, last: int, found: int) -> None:
+        rows = len(table) // ROW.itemsize
+        while True:
+            try:
+                used = _entry()(steps, address_of(table), rows, first, last, found, self.address, self.size)
+            except WorkspaceFull:
+                needed = int(np.frombuffer(self.memory, WORKSPACE, 1)["peak"][0]) - self.address
+                self._allocate(4 * needed)  # generous, since pages that stay untouched cost nothing
+            else:
+                self.used = max(self.used, used)
+                return
+
+
+class CpuSurvivors:
+    def __init__(self, engine: "CpuEngine", plans: Sequence[Plan], images: int) -> None:
+        self._engine, self._placeholder = engine, plans[0].layout.placeholder
+        self._found = bytearray(FOUND.itemsize * images + 8)  # never empty, so it has an address
+        self.address = address_of(self._found)
+        self.workspaces: list[Workspace] = []
+
+    def total(self) -> int:
+        counts = memoryview(self._found).cast("q")[1::3].tolist()
+        return sum(counts) + (counts.count(0) if self._placeholder else 0)
+
+    def candidates(self) -> int:
+        return sum(memoryview(self._found).cast("q")[2::3])
+
+    def pack(self, table: bytearray) -> None:
+        self.workspaces[0].execute(PACK, table, 0, 0, self.address)
+        self._engine.release(self.workspaces)
+
+
+class CpuEngine:
+    """`threads` is the most that one call uses, and `scratch_bytes` what the latest call needed."""
+
+    def __init__(self) -> None:
+        self.threads = int(os.environ.get("BOXSIEVE_THREADS") or _usable_cores())
+        self.scratch_bytes = 0
+        self._idle: list[Workspace] = []
+        self._reset_pool()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset_pool)  # a child inherits no threads
+
+    def run(self, plans: Sequence[Plan], table: bytearray) -> CpuSurvivors:
+        return self._search(plans, table, SEARCH | PACK)
+
+    def search(self, plans: Sequence[Plan], table: bytearray) -> CpuSurvivors:
+        return self._search(plans, table, SEARCH)
+
+    def decode(self, plans: Sequence[Plan], table: bytearray) -> None:
+        workspace = self._workspace()
+        workspace.execute(DECODE, table, 0, 0, 0)
+        self.release([workspace])
+
+    def release(self, workspaces: list[Workspace]) -> None:
+        used = 0
+        while workspaces:
+            workspace = workspaces.pop()
+            used += workspace.used
+            if workspace.used <= _LARGEST_IDLE_WORKSPACE:
+                workspace.used = 0
+                self._idle.append(workspace)
+        self.scratch_bytes = used
+
+    def _search(self, plans: Sequence[Plan], table: bytearray, steps: int) -> CpuSurvivors:
+        images = pairs = 0
+        for plan in plans:
+            images += plan.job.images
+            pairs += plan.pairs * (1 if plan.job.select.rows_end_to_end else plan.job.images)
+        survivors = CpuSurvivors(self, plans, images)
+        workspaces, shares = survivors.workspaces, min(self.threads, images, pairs // _PAIRS_PER_THREAD)
+        if shares <= 1:
+            workspaces.append(self._workspace())
+            workspaces[0].execute(steps, table, 0, images, survivors.address)
+            if steps & PACK:
+                self.release(workspaces)
+            return survivors
+        workspaces += [self._workspace() for _ in range(shares)]
+
+        def search_share(share: int) -> None:
+            first, last = images * share // shares, images * (share + 1) // shares
+            workspaces[share].execute(SEARCH, table, first, last, survivors.address)
+
+        others = [self._pool.submit(search_share, share) for share in range(1, shares)]
+        try:
+            search_share(0)
+        finally:
+            wait(others)  # they read the caller's arrays
+        for other in others:
+            other.result()
+        if steps & PACK:
+            survivors.pack(table)
+        return survivors
+
+    def _workspace(self) -> Workspace:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Workspace()
+
+    def _reset_pool(self) -> None:
+        self._pool = ThreadPoolExecutor(_usable_cores(), thread_name_prefix="boxsieve")
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+CPU_ENGINE = CpuEngine()

@@ -1,0 +1,42 @@
+"""The one compiled function that Python calls. It takes only integers, which Numba dispatches fastest."""
+
+from collections.abc import Callable
+
+import numba
+
+from boxsieve.core.table import ROW
+from boxsieve.cpu.compiler import OPTIONS, source_digest
+from boxsieve.cpu.memory import ALIGNMENT, pointer
+from boxsieve.cpu.pack import pack_every_box, pack_job
+from boxsieve.cpu.protocol import DECODE, FOUND, PACK, SEARCH, WORKSPACE
+from boxsieve.cpu.search import search_image
+
+
+def compile_entry() -> Callable[..., int]:
+    digest = source_digest()
+
+    def execute(steps: int, table: int, rows: int, first: int, last: int, found: int, start: int, size: int) -> int:
+        """Search the images from `first` to `last`, pack all, or both. Return the bytes of workspace used."""
+        _ = digest  # puts it in the closure, which is part of the key of Numba's cache
+        workspace = pointer(start, WORKSPACE)[0]
+        workspace.top = workspace.peak = (start + 2 * ALIGNMENT - 1) & -ALIGNMENT
+        workspace.end = start + size
+        row = image = 0
+        while row < rows:
+            levels, results = pointer(table, ROW) + row, pointer(found, FOUND) + image
+            job = levels[0]
+            if steps & SEARCH:
+                for number in range(max(first - image, 0), min(last - image, job.images)):
+                    search_image(levels, number, results[number], workspace)
+            if steps & PACK:
+                pack_job(job, results)
+            if steps & DECODE:
+                pack_every_box(job, workspace)
+            row, image = row + job.levels, image + job.images
+        return workspace.peak - start
+
+    signature = numba.int64(*[numba.int64] * 8)
+    try:
+        return numba.njit(signature, cache=True, nogil=True, **OPTIONS)(execute)
+    except (RuntimeError, OSError):  # no folder that Numba would cache in can be written
+        return numba.njit(signature, nogil=True, **OPTIONS)(execute)

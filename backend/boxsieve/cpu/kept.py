@@ -1,0 +1,253 @@
+"""The kept boxes of one group, arranged so that a candidate meets few of them.
+
+A chain is a linked list of blocks: the address of the newest, plus how many of its lanes are in use.
+A small group is one chain. A large one also has a grid with a chain per cell.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import float64, int64
+
+from boxsieve.core.job import Shape
+from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.keys import key_score, make_key, sort_keys
+from boxsieve.cpu.lanes import WIDTH, Lanes, bits, is_nan, splat
+from boxsieve.cpu.memory import Pointer, Record, address_of, lanes_at, pointer, take, take_zeros
+from boxsieve.cpu.overlap import (
+    AREA,
+    ROTATED_FIELDS,
+    UPRIGHT_FIELDS,
+    X1,
+    X2,
+    Y1,
+    Y2,
+    block_bounds,
+    block_frame,
+    box_bounds,
+    box_frame,
+    intersection_ceiling,
+    iou,
+    rotated_intersection,
+    upright_intersection,
+)
+
+_AXIS = np.dtype([("origin", "f4"), ("scale", "f4"), ("last", "f4"), ("cells", "i4")], align=True)
+GROUP = np.dtype(
+    [("all", "i8"), ("wide", "i8"), ("cells", "i8"), ("count", "i8"), ("regrid_at", "i8"), ("x", _AXIS), ("y", _AXIS)],
+    align=True,
+)
+_FIRST_GRID = 96
+_GRID_GROWTH = 4
+_BOXES_PER_CELL = 2  # when a grid is built
+_MOST_CELLS = 16  # a kept box that reaches more is `wide`; a candidate that does meets `all`
+_SAMPLES = 24
+_USED = 15
+
+
+class Geometry(NamedTuple):
+    """A box can suppress another only if their reaches meet: each is that share of its size about its centre."""
+
+    rotated: bool
+    nan_suppresses: bool
+    pixel: np.float32
+    min_gap: np.float32
+    kept_reach: np.float32
+    candidate_reach: np.float32
+
+
+@inlined
+def geometry(job: Record) -> Geometry:
+    """IoU > t puts the centres within (1 - t) / (1 + t) of the mean size, and the sizes within a factor 1 / t.
+
+    So where t is not small, the kept box can take all of the reach and a candidate needs only one cell.
+    """
+    rule, rotated = job.suppress, job.decode.box_shape != Shape.UPRIGHT
+    lowest = min(rule.bound, 0.5 * rule.eta) if rule.eta < 1 else float64(rule.bound)
+    t = 0.0 if rotated else min(max(lowest, 0.0), 1.0)
+    kept_reach = ((1 - t) / t if t >= 0.25 else (1 - t) / (1 + t)) / 2 + 0.01  # the margin covers rounding
+    candidate_reach = 0.0 if t >= 0.25 else kept_reach
+    pixel = np.float32(0) if rotated else job.decode.pixel
+    return Geometry(
+        rotated, rule.nan_suppresses, pixel, rule.min_gap, np.float32(kept_reach), np.float32(candidate_reach)
+    )
+
+
+@inlined
+def new_group(bound: np.float32, workspace: Record) -> int:
+    group = take(workspace, 1, GROUP)
+    record = group[0]
+    record.all = record.wide = record.cells = record.count = 0
+    record.regrid_at = _FIRST_GRID if bound >= 0 else -1  # below 0, even disjoint boxes suppress
+    return address_of(group)
+
+
+@inlined
+def _older(block: int) -> int:
+    return pointer(block, np.int64)[-1]
+
+
+@inlined
+def _append(chain: int, box: Pointer, rotated: bool, workspace: Record) -> int:
+    fields, used, block = ROTATED_FIELDS if rotated else UPRIGHT_FIELDS, chain & _USED, chain & ~_USED
+    if 0 < used < WIDTH:
+        target = pointer(block, np.float32) + used
+        for field in range(UPRIGHT_FIELDS):
+            target[field * WIDTH] = box[field * WIDTH]
+        for field in range(UPRIGHT_FIELDS, fields):
+            target[field * WIDTH] = box[field * WIDTH]
+        return chain + 1
+    fresh = lanes_at(take(workspace, (fields + 1) * WIDTH, np.float32)) + 1
+    pointer(fresh, np.int64)[-1] = block
+    for field in range(fields):
+        fresh[field] = splat(box[field * WIDTH])  # unused lanes repeat the first, so they need no mask
+    return address_of(fresh) + 1
+
+
+@inlined
+def _suppressing(overlap: Lanes, bound: np.float32, shape: Geometry) -> int:
+    return bits((overlap > bound) | (is_nan(overlap) & shape.nan_suppresses))
+
+
+@compiled
+def _rotated_chain_suppresses(block: int, box: Pointer, bound: np.float32, shape: Geometry) -> bool:
+    candidate = box_bounds(box)
+    while block:
+        lanes = lanes_at(block)
+        kept = block_bounds(lanes)
+        ceiling = intersection_ceiling(kept, candidate)
+        if _suppressing(iou(ceiling, kept, candidate), bound, shape):
+            exact = rotated_intersection(block_frame(lanes), box_frame(box), ceiling)
+            if _suppressing(iou(exact, kept, candidate), bound, shape):
+                return True
+        block = _older(block)
+    return False
+
+
+@inlined
+def _chain_suppresses(chain: int, box: Pointer, bound: np.float32, shape: Geometry) -> bool:
+    block = chain & ~_USED
+    if shape.rotated:
+        return _rotated_chain_suppresses(block, box, bound, shape)
+    candidate, pixel, min_gap = box_bounds(box), splat(shape.pixel), splat(shape.min_gap)
+    while block:
+        kept = block_bounds(lanes_at(block))
+        if _suppressing(iou(upright_intersection(kept, candidate, pixel, min_gap), kept, candidate), bound, shape):
+            return True
+        block = _older(block)
+    return False
+
+
+@inlined
+def _cell(axis: Record, coordinate: np.float32) -> int:
+    return int64(min(max((coordinate - axis.origin) * axis.scale, np.float32(0)), axis.last))
+
+
+@inlined
+def _size(box: Pointer, shape: Geometry) -> tuple[np.float32, np.float32]:
+    return (box[X2 * WIDTH] - box[X1 * WIDTH]) + shape.pixel, (box[Y2 * WIDTH] - box[Y1 * WIDTH]) + shape.pixel
+
+
+@inlined
+def _is_regular(box: Pointer, shape: Geometry) -> bool:
+    """Whether its sizes are far enough from zero and overflow for `geometry`'s argument to hold in float32."""
+    w, h = _size(box, shape)
+    least, most = np.float32(1e-10) + shape.pixel * np.float32(0.01), np.float32(1e15)
+    return (w >= least) & (h >= least) & (w <= most) & (h <= most) & (box[AREA * WIDTH] > 0)
+
+
+@inlined
+def _reached_cells(group: Record, box: Pointer, reach: np.float32, shape: Geometry) -> tuple[int, int, int]:
+    """Return the first cell and the counts along x and y, which are 0 if the grid is of no use for this box."""
+    if not _is_regular(box, shape):
+        return 0, 0, 0
+    (w, h), x, y = _size(box, shape), box[X1 * WIDTH], box[Y1 * WIDTH]
+    near, far = np.float32(0.5) - reach, np.float32(0.5) + reach
+    left, top = _cell(group.x, x + w * near), _cell(group.y, y + h * near)
+    if reach == 0:
+        return top * group.x.cells + left, 1, 1
+    across, down = _cell(group.x, x + w * far) - left + 1, _cell(group.y, y + h * far) - top + 1
+    return (top * group.x.cells + left, across, down) if across * down <= _MOST_CELLS else (0, 0, 0)
+
+
+@inlined
+def is_suppressed(group: Record, box: Pointer, bound: np.float32, shape: Geometry) -> bool:
+    rest = group.all
+    if group.cells:
+        first, across, down = _reached_cells(group, box, shape.candidate_reach, shape)
+        for line in range(down):
+            cells = pointer(group.cells, np.int64) + (first + line * group.x.cells)
+            for column in range(across):
+                if _chain_suppresses(cells[column], box, bound, shape):
+                    return True
+        if down:
+            rest = group.wide
+    return rest != 0 and _chain_suppresses(rest, box, bound, shape)
+
+
+@compiled
+def _add_to_grid(group: Record, box: Pointer, shape: Geometry, workspace: Record) -> None:
+    first, across, down = _reached_cells(group, box, shape.kept_reach, shape)
+    if down == 0:
+        group.wide = _append(group.wide, box, shape.rotated, workspace)
+    for line in range(down):
+        cells = pointer(group.cells, np.int64) + (first + line * group.x.cells)
+        for column in range(across):
+            cells[column] = _append(cells[column], box, shape.rotated, workspace)
+
+
+@compiled
+def _spread(group: Record, low_field: int, shape: Geometry, workspace: Record) -> tuple[float, float, float]:
+    """Return where most centres begin and end along one axis, and a large reach. Outliers do not move them."""
+    mark = workspace.top
+    centres, sizes = take(workspace, _SAMPLES, np.int64), take(workspace, _SAMPLES, np.int64)
+    block, blocks, passed = group.all & ~_USED, group.count // WIDTH, 0
+    for sample in range(_SAMPLES):
+        while passed < sample * blocks // _SAMPLES:
+            block, passed = _older(block), passed + 1
+        box = pointer(block, np.float32) + sample * 3 % WIDTH
+        low, high = box[low_field * WIDTH], box[(low_field + 2) * WIDTH]
+        centres[sample] = make_key(low * np.float32(0.5) + high * np.float32(0.5), sample)
+        sizes[sample] = make_key(high - low, sample)
+    sort_keys(centres, int64(_SAMPLES), workspace)
+    sort_keys(sizes, int64(_SAMPLES), workspace)
+    workspace.top = mark
+    start, stop = float64(key_score(centres[_SAMPLES - 2])), float64(key_score(centres[1]))
+    margin = (stop - start) * 0.1
+    return start - margin, stop + margin, (key_score(sizes[_SAMPLES // 4]) + shape.pixel) * 2.0 * shape.kept_reach
+
+
+@inlined
+def _set_axis(axis: Record, start: float, stop: float, side: float, most: int) -> None:
+    cells = (stop - start) / side
+    usable = cells >= 2 and abs(start) < 1e30 and 1e-20 < stop - start < 1e30  # also false for NaN
+    axis.cells = int(min(cells, most)) if usable else 1
+    axis.origin, axis.scale = (start, axis.cells / (stop - start)) if usable else (0.0, 1.0)
+    axis.last = min(axis.cells - 1, 2**23)
+
+
+@compiled
+def _regrid(group: Record, shape: Geometry, workspace: Record) -> None:
+    left, right, reach_x = _spread(group, int64(X1), shape, workspace)
+    top, bottom, reach_y = _spread(group, int64(Y1), shape, workspace)
+    most = group.count // _BOXES_PER_CELL
+    side = ((right - left) * (bottom - top) / most) ** 0.5
+    _set_axis(group.x, left, right, max(side, reach_x), most)
+    _set_axis(group.y, top, bottom, max(side, reach_y), 2 * most // group.x.cells)
+    group.cells = address_of(take_zeros(workspace, group.x.cells * group.y.cells, np.int64))
+    group.wide, group.regrid_at = 0, group.count * _GRID_GROWTH
+    block, used = group.all & ~_USED, group.all & _USED
+    while block:
+        for lane in range(used):
+            _add_to_grid(group, pointer(block, np.float32) + lane, shape, workspace)
+        block, used = _older(block), WIDTH
+
+
+@inlined
+def keep(group: Record, box: Pointer, shape: Geometry, workspace: Record) -> None:
+    group.all = _append(group.all, box, shape.rotated, workspace)
+    group.count += 1
+    if group.count == group.regrid_at:
+        _regrid(group, shape, workspace)
+    elif group.cells:
+        _add_to_grid(group, box, shape, workspace)

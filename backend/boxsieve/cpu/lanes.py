@@ -1,0 +1,140 @@
+"""Eight float32 values as one Numba value, so that vector code is explicit and reads like scalar code.
+
+Arithmetic and comparisons take `Lanes` and plain numbers, which are rounded to float32 first.
+LLVM maps them to AVX, NEON or whatever the host has.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Lanes: TypeAlias = Any
+Mask: TypeAlias = Any
+Typed: TypeAlias = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and its code generator
+
+WIDTH = 8
+_INT32 = ir.IntType(32)
+
+
+class _VectorType(types.Type):
+    def __init__(self, name: str, element_bits: int) -> None:
+        self.element_bits = element_bits
+        super().__init__(name)
+
+
+LANES, MASK = _VectorType("lanes", 32), _VectorType("lane_mask", 1)
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: _VectorType) -> None:
+        element = ir.FloatType() if vector.element_bits == 32 else ir.IntType(1)
+        super().__init__(manager, vector, ir.VectorType(element, WIDTH))
+
+
+def _repeat(builder: Any, value: Any, count: int) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, count)(None), value, _INT32(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, count)(None))
+
+
+def _widen(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    if isinstance(kind, _VectorType):
+        return value
+    if not isinstance(kind, types.Boolean):
+        value = context.cast(builder, value, kind, types.float32)
+    return _repeat(builder, value, WIDTH)
+
+
+def _define_binary(functions: tuple[Any, ...], operand: Any, result: Any, emit: Callable[..., Any]) -> None:
+    def typer(left: Any, right: Any) -> Any:
+        return result if operand in (left, right) else None
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit(builder, *(_widen(context, builder, *pair) for pair in zip(values, signature.args, strict=True)))
+
+    scalar = types.Number if operand is LANES else types.Boolean
+    for function in functions:
+        type_callable(function)(lambda context: typer)
+        for pair in ((operand, operand), (operand, scalar), (scalar, operand)):
+            lower_builtin(function, *pair)(lower)
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    return lambda builder, left, right: builder.fcmp_ordered(symbol, left, right)
+
+
+_define_binary((operator.add, operator.iadd), LANES, LANES, ir.IRBuilder.fadd)
+_define_binary((operator.sub, operator.isub), LANES, LANES, ir.IRBuilder.fsub)
+_define_binary((operator.mul, operator.imul), LANES, LANES, ir.IRBuilder.fmul)
+_define_binary((operator.truediv, operator.itruediv), LANES, LANES, ir.IRBuilder.fdiv)
+_define_binary((operator.and_, operator.iand), MASK, MASK, ir.IRBuilder.and_)
+_define_binary((operator.or_, operator.ior), MASK, MASK, ir.IRBuilder.or_)
+for _function, _symbol in (
+    (operator.lt, "<"),
+    (operator.le, "<="),
+    (operator.gt, ">"),
+    (operator.ge, ">="),
+    (operator.eq, "=="),
+):
+    _define_binary((_function,), LANES, MASK, _comparison(_symbol))
+
+
+def _llvm_function(name: str) -> Callable[..., Any]:
+    def emit(builder: Any, value: Any) -> Any:
+        kind = ir.FunctionType(value.type, [value.type])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32"), [value])
+
+    return emit
+
+
+def _unary(result: Any, emit: Callable[..., Any]) -> Any:
+    def define(typing_context: Any, value: Any) -> Typed:
+        return result(value), lambda context, builder, _, values: emit(
+            builder, _widen(context, builder, values[0], value)
+        )
+
+    return intrinsic(define)
+
+
+def _power_of_two(builder: Any, exponent: Any) -> Any:
+    # Adding 2**23 + 127 leaves the biased exponent in the low bits, with no conversion that a NaN could upset.
+    biased = builder.fadd(exponent, _repeat(builder, ir.FloatType()(2.0**23 + 127), WIDTH))
+    integers = builder.bitcast(biased, ir.VectorType(_INT32, WIDTH))
+    return builder.bitcast(builder.shl(integers, _repeat(builder, _INT32(23), WIDTH)), exponent.type)
+
+
+splat = _unary(LANES, lambda builder, value: value)
+negative = _unary(LANES, ir.IRBuilder.fneg)
+absolute = _unary(LANES, _llvm_function("fabs"))
+floor = _unary(LANES, _llvm_function("floor"))
+sqrt = _unary(LANES, _llvm_function("sqrt"))
+power_of_two = _unary(LANES, _power_of_two)  # of whole numbers from -126 to 127
+is_nan = _unary(MASK, lambda builder, value: builder.fcmp_unordered("uno", value, value))
+first_lane = _unary(types.float32, lambda builder, value: builder.extract_element(value, _INT32(0)))
+bits = _unary(types.int64, lambda builder, mask: builder.zext(builder.bitcast(mask, ir.IntType(WIDTH)), ir.IntType(64)))
+
+
+@intrinsic
+def where(typing_context: Any, mask: Any, chosen: Any, other: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(*(_widen(context, builder, *pair) for pair in zip(values, signature.args, strict=True)))
+
+    return LANES(mask, chosen, other), emit
+
+
+@intrinsic
+def bits_at_least(typing_context: Any, floats: Any, weight: Any, lowest: Any) -> Typed:
+    """Bit i says whether `floats[i] * weight >= lowest`, for 64 values."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = ir.VectorType(ir.FloatType(), 64)
+        loaded = builder.load(builder.inttoptr(values[0], vector.as_pointer()), align=1, typ=vector)
+        weighted = builder.fmul(loaded, _repeat(builder, values[1], 64))
+        return builder.bitcast(builder.fcmp_ordered(">=", weighted, _repeat(builder, values[2], 64)), ir.IntType(64))
+
+    return types.int64(floats, types.float32, types.float32), emit

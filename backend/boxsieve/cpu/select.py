@@ -1,0 +1,204 @@
+"""Select: one pass over the scores, in the order they lie in memory, gives the candidates' keys."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import int64
+
+from boxsieve.core.operand import DType
+from boxsieve.cpu.chunk import Image
+from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.keys import INDEX_MASK, indexing, key_class, key_row, key_score, make_key, sort_keys
+from boxsieve.cpu.lanes import WIDTH, bits, bits_at_least
+from boxsieve.cpu.memory import Pointer, Record, address_of, lanes_at, lowest_bit, pointer, reserve, take
+from boxsieve.cpu.views import half_to_float, read_float, row_offset
+
+_SAMPLES = 1024
+_SAMPLE_STEP = 0x9E3779B1  # the golden ratio, which no row length resonates with
+
+
+class Lines(NamedTuple):
+    """An image's scores as `runs` lines of `length` adjacent float32 values."""
+
+    first: Pointer
+    runs: int
+    length: int
+    stride: int
+    are_rows: bool  # or classes
+    weighted: bool  # each line has yet to be multiplied by its row's weight
+
+
+@inlined
+def _row_weight(job: Record, image: Image, row: int) -> np.float32:
+    weights = job.select.row_weights
+    return read_float(weights, row_offset(weights, image.number, row))
+
+
+@inlined
+def _convert(view: Record, start: int, step: int, target: Pointer, length: int) -> None:
+    if view.dtype == DType.FLOAT16 and step == 1:  # common enough for a loop that vectorises
+        halves = pointer(view.address, np.uint16) + start
+        for index in range(length):
+            target[index] = half_to_float(int64(halves[index]))
+    else:
+        for index in range(length):
+            target[index] = read_float(view, start + index * step)
+
+
+@compiled
+def _score_lines(job: Record, image: Image, workspace: Record) -> Lines:
+    """Use the scores where they lie if they have such runs, else a converted copy."""
+    view, classes, weighted = job.level.scores, int64(job.level.classes), job.select.row_weights.address != 0
+    start = row_offset(view, image.number, image.first_row)
+    are_rows = classes > 1 and (image.rows == 1 or abs(view.class_stride) <= abs(view.row_stride))
+    count, length = (image.rows, classes) if are_rows else (classes, image.rows)
+    stride, step = (view.row_stride, view.class_stride) if are_rows else (view.class_stride, view.row_stride)
+    if view.dtype == DType.FLOAT32 and step == 1 and (are_rows or not weighted):
+        return Lines(pointer(view.address, np.float32) + start, count, length, int64(stride), are_rows, weighted)
+    copy = take(workspace, count * length, np.float32)
+    for line in range(count):
+        target = copy + line * length
+        _convert(view, start + line * stride, int64(step), target, length)
+        if weighted and not are_rows:
+            for row in range(length):
+                target[row] *= _row_weight(job, image, row)
+    return Lines(copy, count, length, length, are_rows, weighted and are_rows)
+
+
+@inlined
+def _append_hits(hits: int, scores: Pointer, weight: np.float32, position: int, keys: Pointer, count: int) -> int:
+    while hits:
+        bit = lowest_bit(hits)
+        keys[count] = make_key(scores[bit] * weight, position + bit)
+        count += 1
+        hits &= hits - 1
+    return count
+
+
+@inlined
+def _scan_run(
+    scores: Pointer,
+    length: int,
+    weight: np.float32,
+    floor: np.float32,
+    position: int,
+    keys: Pointer,
+    count: int,
+    workspace: Record,
+) -> int:
+    index = 0
+    while index + 64 <= length:
+        hits = bits_at_least(scores + index, weight, floor)
+        if hits:
+            reserve(workspace, address_of(keys + (count + 64)))
+            count = _append_hits(hits, scores + index, weight, position + index, keys, count)
+        index += 64
+    hits, rest = 0, index
+    while index + WIDTH <= length:
+        hits |= bits(lanes_at(scores + index)[0] * weight >= floor) << (index - rest)
+        index += WIDTH
+    while index < length:
+        hits |= int64(scores[index] * weight >= floor) << (index - rest)
+        index += 1
+    reserve(workspace, address_of(keys + (count + 64)))
+    return _append_hits(hits, scores + rest, weight, position + rest, keys, count)
+
+
+@compiled
+def _scan(job: Record, image: Image, lines: Lines, floor: np.float32, keys: Pointer, workspace: Record) -> int:
+    """Write a key for each score that passes, with its position among the lines in place of the index."""
+    count = 0
+    if lines.stride == lines.length and not lines.weighted:
+        return _scan_run(lines.first, lines.runs * lines.length, np.float32(1), floor, count, keys, count, workspace)
+    for line in range(lines.runs):
+        weight = _row_weight(job, image, line) if lines.weighted else np.float32(1)
+        scores = lines.first + line * lines.stride
+        count = _scan_run(scores, lines.length, weight, floor, line * lines.length, keys, count, workspace)
+    return count
+
+
+@inlined
+def _positions_to_indices(job: Record, lines: Lines, keys: Pointer, count: int) -> int:
+    layout, skipped, reciprocal, kept = indexing(job), job.select.skipped_class, 1.0 / lines.length, 0
+    for index in range(count):
+        key = keys[index]
+        position = key & INDEX_MASK
+        line = int64((position + 0.5) * reciprocal)
+        within = position - line * lines.length
+        row, class_ = (line, within) if lines.are_rows else (within, line)
+        keys[kept] = (key - position) | row << layout.row_shift | class_ << layout.class_shift
+        kept += class_ != skipped
+    return kept
+
+
+@inlined
+def _best_of_each_row(job: Record, image: Image, keys: Pointer, count: int, workspace: Record) -> int:
+    """A row's best class passes the lowest floor if any does, so only the candidates need a look."""
+    layout, best, kept = indexing(job), keys + count, 0
+    reserve(workspace, address_of(best + image.rows))
+    for index in range(count):
+        best[key_row(keys[index], layout)] = keys[index]
+    for index in range(count):
+        row = key_row(keys[index], layout)
+        best[row] = min(best[row], keys[index])
+    for index in range(count):
+        key = keys[kept] = keys[index]
+        kept += best[key_row(key, layout)] == key
+    return kept
+
+
+@inlined
+def _apply_floors_and_gate(job: Record, image: Image, keys: Pointer, count: int) -> int:
+    layout, floors, gate, kept = indexing(job), job.select.class_floors, job.select.row_gate, 0
+    for index in range(count):
+        key, passes = keys[index], True
+        if floors.address:
+            passes = key_score(key) >= read_float(floors, key_class(key, layout) * floors.class_stride)
+        if gate.address:
+            passes &= read_float(gate, row_offset(gate, image.number, key_row(key, layout))) >= 0
+        keys[kept] = key
+        kept += passes
+    return kept
+
+
+@compiled
+def _candidates(job: Record, image: Image, lines: Lines, floor: np.float32, workspace: Record) -> int:
+    """Write their keys at the top of the workspace, without taking it."""
+    keys = pointer(workspace.top, np.int64)
+    count = _positions_to_indices(job, lines, keys, _scan(job, image, lines, floor, keys, workspace))
+    if job.select.best_class_only:
+        count = _best_of_each_row(job, image, keys, count, workspace)
+    if job.select.class_floors.address or job.select.row_gate.address:
+        count = _apply_floors_and_gate(job, image, keys, count)
+    return count
+
+
+@compiled
+def _likely_cut(lines: Lines, wanted: int, workspace: Record) -> np.float32:
+    """Estimate, from a sample, a score that rather more than `wanted` pairs reach."""
+    mark, pairs = workspace.top, lines.runs * lines.length
+    samples = take(workspace, _SAMPLES, np.int64)
+    for index in range(_SAMPLES):
+        position = ((index * _SAMPLE_STEP) & INDEX_MASK) * pairs >> 32
+        line, within = divmod(np.uint32(position), np.uint32(lines.length))
+        samples[index] = make_key(lines.first[int64(line) * lines.stride + int64(within)], index)
+    sort_keys(samples, int64(_SAMPLES), workspace)
+    expected = wanted * _SAMPLES / pairs
+    workspace.top = mark
+    return key_score(samples[int(expected + 3 * expected**0.5) + 3])
+
+
+@compiled
+def select(job: Record, image: Image, workspace: Record) -> tuple[Pointer, int]:
+    """Return unsorted keys that include the `top_k` best candidates."""
+    top_k, floor, pairs = int64(job.select.top_k), job.select.floor, image.rows * job.level.classes
+    if pairs == 0:
+        return take(workspace, 0, np.int64), 0
+    lines, count = _score_lines(job, image, workspace), -1
+    if 2 * top_k < (image.rows if job.select.best_class_only else pairs) and pairs > 4 * _SAMPLES:
+        cut = _likely_cut(lines, top_k, workspace)
+        if cut > floor:
+            count = _candidates(job, image, lines, cut, workspace)
+    if count < top_k:
+        count = _candidates(job, image, lines, floor, workspace)
+    return take(workspace, count, np.int64), count
