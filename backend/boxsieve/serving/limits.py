@@ -1,8 +1,16 @@
 """How large one image of a request may be. Each limit is a config parameter: `boxes` is `limit_boxes`."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
+
+from boxsieve.core.job import Grouping, Job, Layout, Method, Placement, Shape, output_shapes
 from boxsieve.serving.model_config import ModelConfig
+
+# What one overlap test costs, in tests of upright boxes under greedy NMS.
+_SOFT_COST = 8
+_ROTATED_COST = 200
 
 
 class PhotoLimits(NamedTuple):
@@ -20,6 +28,61 @@ class PhotoLimits(NamedTuple):
         """Call this with the sizes in the file's header, before decoding."""
         subject = f"{tensor}: a photo of {width} x {height} has"
         _check(subject, width * height, "pixels", "photo_pixels", self.photo_pixels)
+
+
+class OperatorLimits(NamedTuple):
+    boxes: int = 2_000_000
+    classes: int = 32_768
+    scores: int = 50_000_000  # boxes times classes
+    output_values: int = 8_000_000
+    comparisons: int = 5_000_000_000  # see `worst_case_comparisons`
+
+    @classmethod
+    def from_config(cls, config: ModelConfig) -> "OperatorLimits":
+        return cls(**_read(config, cls._field_defaults))
+
+    def check(self, job: Job, layout: Layout) -> None:
+        """Refuse a call by its shapes, before anything is allocated for it."""
+        levels = job.levels
+        view = levels[0].scores or levels[0].boxes
+        subject = f"{view.operand.name if view else 'the request'}: an image has"
+        _check(subject, sum(level.rows for level in levels), "boxes", "boxes", self.boxes)
+        _check(subject, max(level.classes for level in levels), "classes", "classes", self.classes)
+        _check(subject, sum(level.rows * level.classes for level in levels), "scores", "scores", self.scores)
+        self.check_outputs(subject, job, layout)
+        comparisons = worst_case_comparisons(job, layout)
+        _check(subject, comparisons, "comparisons in the worst case", "comparisons", self.comparisons)
+
+    def check_outputs(self, subject: str, job: Job, layout: Layout) -> None:
+        # An axis counts even where another is empty, so that no size is without a bound.
+        values = sum(math.prod(filter(None, shape[1:])) for shape in output_shapes(layout, job.images))
+        _check(subject, values, "output values", "output_values", self.output_values)
+
+
+def worst_case_comparisons(job: Job, layout: Layout) -> int:
+    """Bound the work of suppression in one image, whatever its values: each candidate meets each kept box."""
+    select, suppress, limit = job.select, job.suppress, job.limit
+    if suppress.method is Method.NONE or layout.placement is Placement.EVERY_BOX:
+        return 0
+    soft, comparisons = suppress.method is not Method.GREEDY, 0
+    for level in job.levels:
+        candidates = _least(level.rows * (1 if select.best_class_only else level.classes), select.top_k)
+        if soft and np.min(select.threshold or 0) < 0:
+            kept = level.rows  # decay raises negative scores, so soft-NMS cannot stop at the limit
+        elif suppress.grouping is Grouping.CLASS:
+            kept = _least(level.rows, limit.per_image, limit.per_class)
+        elif limit.per_class is not None and limit.per_class < layout.capacity:
+            kept = candidates  # a box beyond its class's limit still suppresses
+        else:
+            kept = _least(candidates, limit.per_image)
+        comparisons += candidates * min(kept, candidates)
+    if job.decode.shape is not Shape.UPRIGHT:
+        return comparisons * _ROTATED_COST
+    return comparisons * (_SOFT_COST if soft else 1)
+
+
+def _least(count: int, *limits: int | None) -> int:
+    return min([count, *(limit for limit in limits if limit is not None)])
 
 
 def _read(config: ModelConfig, defaults: dict[str, int]) -> dict[str, int]:

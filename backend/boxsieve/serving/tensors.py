@@ -58,9 +58,9 @@ def _classes(threshold: float | tuple[float, ...], at_least: int = 2) -> int:
     return len(threshold) if isinstance(threshold, tuple | list) else max(at_least, 2)
 
 
-def _rpn_sample(keywords: Keywords) -> dict[str, int]:
-    anchors = keywords.get("anchors") or [[0] * 4]
-    return {"A": len(anchors), "D": len(anchors[0]), "DA": len(anchors) * len(anchors[0])}
+def _rpn_sample(anchors: _Boxes | None, may_be_rotated: bool = False) -> dict[str, int]:
+    count, width = len(anchors or [0]), 5 if may_be_rotated and anchors and len(anchors[0]) == 5 else 4
+    return {"A": count, "D": width, "DA": count * width}
 
 
 def _roi_head_sample(keywords: Keywords) -> dict[str, int]:
@@ -88,7 +88,7 @@ SERVED = {
         ),
         lambda keywords: _proposals(keywords["post_nms_top_n"]),
         "post_nms_top_n",
-        _rpn_sample,
+        lambda keywords: _rpn_sample(keywords.get("anchors")),
         {"anchors": _Boxes, "variances": tuple[float, float, float, float]},
     ),
     "generate_fpn_proposals": Served(
@@ -98,7 +98,7 @@ SERVED = {
         lambda keywords: {
             f"{letter}_{level}": size
             for level, anchors in enumerate(keywords["anchors"])
-            for letter, size in _rpn_sample({"anchors": anchors}).items()
+            for letter, size in _rpn_sample(anchors).items()
         },
         {"anchors": tuple[_Boxes, ...]},
     ),
@@ -106,7 +106,7 @@ SERVED = {
         (*_RPN, Tensor("im_info", (3,)), Tensor("anchors", ("A", "D"), optional=True)),
         lambda keywords: _proposals(keywords["post_nms_topN"], "D"),
         "post_nms_topN",
-        _rpn_sample,
+        lambda keywords: _rpn_sample(keywords.get("anchors"), may_be_rotated=True),
         {"anchors": _Boxes},
     ),
     "bbox_transform": Served(
@@ -151,7 +151,7 @@ SERVED = {
     ),
     "tvm_nms": Served(
         (Tensor("data", ("R", "E")), Tensor("valid_count", (1,), INT32), Tensor("indices", ("R",), INT32), *_TO_PHOTO),
-        lambda _: _detections("M"),
+        lambda keywords: _detections(keywords["max_output_size"]),
         "max_output_size",
         _tvm_sample,
     ),

@@ -1,0 +1,173 @@
+"""An operator with the settings of one model. Whatever is wrong with a config is found here, at load."""
+
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from boxsieve.core.engine import Array, Space
+from boxsieve.core.job import Job, Layout, Limit
+from boxsieve.ops import OPERATORS
+from boxsieve.ops.operator import Call, Operator
+from boxsieve.serving.limits import OperatorLimits
+from boxsieve.serving.model_config import ModelConfig
+from boxsieve.serving.request_parameters import read_overrides
+from boxsieve.serving.step import Request
+from boxsieve.serving.tensors import FP16, FP32, INT32, SERVED, Tensor, inputs_of
+
+_INPUT_TYPES = {FP32: "float32", FP16: "float16", "TYPE_FP64": "float64", INT32: "int32", "TYPE_INT64": "int64"}
+
+
+class _LimitedOperator(Operator[Any]):
+    """Only calls within the limits get a plan, and plans are cached, so known shapes cost no check."""
+
+    def __init__(self, operator: Operator[Any], limits: OperatorLimits) -> None:
+        super().__init__(operator.describe, operator.tensors, operator.level_tensors)
+        self._limits = limits
+
+    def trace(self, arguments: Mapping[str, Any], **options: Any) -> tuple[Job, Layout]:
+        traced = super().trace(arguments, **options)
+        self._limits.check(*traced)
+        return traced
+
+
+class OperatorModel:
+    def __init__(self, config: ModelConfig) -> None:
+        name = config.parameter("operator", str)
+        if name not in SERVED:
+            raise ValueError(f"parameter 'operator': expected preprocess, onnx, {', '.join(SERVED)}; got {name!r}")
+        self._config, self._operator, self._served = config, OPERATORS[name], SERVED[name]
+        self._limits = OperatorLimits.from_config(config)
+        self._limited = _LimitedOperator(self._operator, self._limits)
+        self._ignores_request_parameters = config.parameter("ignore_request_parameters", bool, False)
+        self._constants = {
+            key: value
+            for key, kind in self._served.constants.items()
+            if (value := config.parameter(key, kind, None)) is not None
+        }
+        self._keywords = self._read_keywords()
+        config.reject_unread_parameters()
+
+        self._settings = self._keywords | self._constants
+        self._check_output_limit()
+        self._check_anchors()
+        self._inputs = inputs_of(name, self._settings)
+        self._check_inputs()
+        self._check_outputs(self._served.outputs(self._settings))
+        self.bulk_inputs = frozenset(tensor.name for tensor in self._inputs if tensor.is_bulk)
+        self._levels = {
+            key: [f"{key}_{level}" for level in range(len(self._constants["anchors"]))]
+            for key in self._operator.level_tensors
+            if key not in self._constants
+        }
+        self._fixed_arguments: dict[Space, dict[str, Any]] = {}
+
+    def prepare(self, request: Request, space: Space) -> Call:
+        """Check a request against the operator and the limits. Raises ValueError or TypeError to refuse it."""
+        overrides = None if self._ignores_request_parameters else read_overrides(request.parameters)
+        return self._limited.prepare(self._arguments(request.tensors, space), overrides=overrides, space=space)
+
+    def sample_call(self, space: Space) -> Call:
+        """Return a call on two tiny images, which proves the keywords and reaches the kernels that they need."""
+        sizes, declared = self._served.sample(self._settings), self._config.inputs
+        tensors = {
+            tensor.name: np.ones(
+                (2, *(sizes.get(size, 2) if isinstance(size, str) else size for size in tensor.shape)),
+                _INPUT_TYPES[declared[tensor.name].data_type],
+            )
+            for tensor in self._inputs
+            if tensor.name in declared and tensor.name not in self._constants
+        }
+        call = self._operator.prepare(self._arguments(tensors, space), space=space)
+        job, limit = call.plan.job, self._served.limit
+        if limit and job.limit == Limit():
+            raise ValueError(f"parameter '{limit}': expected it to apply, but an IoU threshold of 0 turns it off")
+        self._limits.check_outputs(f"parameter '{limit or 'operator'}': even a tiny image has", job, call.plan.layout)
+        return call
+
+    def _arguments(self, tensors: Mapping[str, Array], space: Space) -> dict[str, Any]:
+        if space not in self._fixed_arguments:
+            self._fixed_arguments[space] = self._bind_constants(space)
+        arguments = {**self._fixed_arguments[space], **tensors}
+        for key, names in self._levels.items():
+            arguments[key] = [arguments.pop(name) for name in names]
+        if "anchors" in tensors:
+            arguments.pop("anchor_strides", None)  # they belong to the config's anchors
+        elif "anchors" in self._served.constants and "anchors" not in arguments:
+            raise ValueError("anchors: expected this input, since the model's config has no anchors")
+        return arguments
+
+    def _bind_constants(self, space: Space) -> dict[str, Any]:
+        """Keywords at their defaults are left out, since `prepare` pays for each argument."""
+        arguments = {key: value for key, value in self._keywords.items() if key in self._config.parameters}
+        for key, value in self._constants.items():
+            if key in self._operator.level_tensors:
+                arguments[key] = [space.adopt(_array(key, level)) for level in value]
+            else:
+                arguments[key] = space.adopt(_array(key, value))
+        return arguments
+
+    def _read_keywords(self) -> dict[str, Any]:
+        kinds = typing.get_type_hints(self._operator.describe)
+        return {
+            key: self._config.parameter(key, kinds[key], *([] if each.default is each.empty else [each.default]))
+            for key, each in self._operator.signature.parameters.items()
+            if key not in (*self._operator.tensors, *self._operator.level_tensors)
+        }
+
+    def _check_output_limit(self) -> None:
+        if (key := self._served.limit) is None:
+            return
+        rows = self._keywords[key]
+        if rows is None or rows <= 0:
+            raise ValueError(f"parameter '{key}': expected a positive limit, since outputs are padded, got {rows}")
+
+    def _check_anchors(self) -> None:
+        has_anchors = "anchors" in self._constants
+        if "anchors" in self._served.constants and not has_anchors and "anchors" not in self._config.inputs:
+            raise ValueError("parameter 'anchors' is missing: expected base anchors, as a list of boxes")
+        if "anchor_strides" in self._keywords and has_anchors != (self._keywords["anchor_strides"] is not None):
+            raise ValueError("parameters 'anchors' and 'anchor_strides': expected both or neither")
+        for key, value in self._constants.items():
+            if not value:
+                raise ValueError(f"parameter '{key}': expected a list that is not empty")
+
+    def _check_inputs(self) -> None:
+        declared = self._config.inputs
+        if self._config.max_batch_size < 1:
+            raise ValueError("max_batch_size: expected at least 1, since every tensor is batch-first")
+        _check_names("input", declared, self._inputs)
+        for tensor in self._inputs:
+            if not tensor.optional and (tensor.name not in declared or declared[tensor.name].optional):
+                raise ValueError(f"input '{tensor.name}': expected it in the config, and not optional")
+        for name, given in declared.items():
+            if given.data_type not in _INPUT_TYPES:
+                raise ValueError(f"input '{name}': expected one of {', '.join(_INPUT_TYPES)}, got {given.data_type}")
+
+    def _check_outputs(self, outputs: tuple[Tensor, ...]) -> None:
+        _check_names("output", self._config.outputs, outputs)
+        for tensor in outputs:
+            given = self._config.outputs.get(tensor.name)
+            if given and not (given.data_type == tensor.data_type and _dims_agree(given.dims, tensor.dims)):
+                raise ValueError(
+                    f"output '{tensor.name}': expected {tensor.data_type} {tensor.dims} with these parameters, "
+                    f"got {given.data_type} {list(given.dims)}"
+                )
+
+
+def _array(parameter: str, values: tuple[Any, ...]) -> np.ndarray:
+    if len({np.shape(row) for row in values}) != 1:
+        raise ValueError(f"parameter '{parameter}': expected boxes of one length, got {values}")
+    return np.array(values, np.float32)
+
+
+def _check_names(side: str, declared: Mapping[str, object], tensors: tuple[Tensor, ...]) -> None:
+    known = [tensor.name for tensor in tensors]
+    for name in declared:
+        if name not in known:
+            raise ValueError(f"unknown {side} '{name}': expected one of {', '.join(known)}")
+
+
+def _dims_agree(given: tuple[int, ...], wanted: list[int]) -> bool:
+    return len(given) == len(wanted) and all(a == b or -1 in (a, b) for a, b in zip(given, wanted, strict=True))
