@@ -9,13 +9,13 @@ QUEUE_SIZE = 256
 QUEUE_TIMEOUT_SECONDS = 10
 
 
-def scheduling(timeout_seconds: float = QUEUE_TIMEOUT_SECONDS) -> dict[str, Any]:
+def scheduling(timeout_seconds: float = QUEUE_TIMEOUT_SECONDS, queue_size: int = QUEUE_SIZE) -> dict[str, Any]:
     """Return those fields of a config. A request is refused if the queue is full, or if it waits too long."""
     return {
         "dynamic_batching": {
             "max_queue_delay_microseconds": QUEUE_DELAY_MICROSECONDS,
             "default_queue_policy": {
-                "max_queue_size": QUEUE_SIZE,
+                "max_queue_size": queue_size,
                 "timeout_action": "REJECT",
                 "default_timeout_microseconds": round(timeout_seconds * 1e6),
                 "allow_timeout_override": True,  # a request can only shorten it
