@@ -1,0 +1,1 @@
+"""TensorRT plans and plugins. Importing this package does not load TensorRT."""
