@@ -1,0 +1,89 @@
+"""`boxsieve export`: a detector as a Triton model repository."""
+
+import argparse
+import dataclasses
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import get_args
+
+from boxsieve.cli import flags
+from boxsieve.core.errors import BoxsieveError, import_extra
+from boxsieve.detectors.class_names import read_class_names
+from boxsieve.detectors.options import (
+    BUILT_IN_DETECTORS,
+    DEFAULT_MAX_BATCH_SIZE,
+    BoxFormat,
+    BoxUnits,
+    Layout,
+    Options,
+    ScoreFormat,
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("detector", metavar="DETECTOR", help=f"{', '.join(BUILT_IN_DETECTORS)}, or the path of an ONNX file")
+    add("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder, or an earlier export to replace")
+    add("--name", help="of the ensemble (default: the detector's, or the file's)")
+    add("--target", choices=("cpu", "tensorrt"), default="cpu", help="what runs the networks (default: %(default)s)")
+    add("--fp16", action="store_true", help="for tensorrt: run convolutions and matrix products in half precision")
+    add("--no-build", action="store_true", help="for tensorrt: leave the plans to DIR/build_plans.sh")
+    add("--max-batch-size", type=flags.positive, metavar="N", help=f"default: {DEFAULT_MAX_BATCH_SIZE}")
+    add_model_flags(parser)
+    flags.add_nms_flags(parser, "The ensemble's defaults, in place of the detector's own.")
+
+    add = parser.add_argument_group("an ONNX file's input", "A value is (pixel - mean) / std.").add_argument
+    add("--resize", choices=("letterbox", "pad", "stretch"), help="centred (the default), top left, or out of shape")
+    add("--pad-value", type=flags.count, metavar="V", help="grey around the photo, 0 to 255 (default: 114)")
+    add("--channel-order", choices=("rgb", "bgr"), help="default: rgb")
+    add("--pixel-range", type=int, choices=(1, 255), help="the value of white (default: 1, or 255 for uint8)")
+    add("--mean", type=float, nargs=3, metavar="M", help="in the input's channel order (default: 0 0 0)")
+    add("--std", type=float, nargs=3, metavar="S", help="in the input's channel order (default: 1 1 1)")
+
+    add = parser.add_argument_group("an ONNX file's outputs", "Export asks for those that it needs.").add_argument
+    add("--layout", choices=get_args(Layout), help="[N,4+C+E,B], [N,B,5+C+E], or boxes and scores apart")
+    add("--num-classes", type=flags.positive, metavar="C", help="where there are no class names")
+    add("--extra-channels", type=flags.count, metavar="E", help="mask or keypoint channels after a YOLO head's classes")
+    add("--boxes-output", metavar="NAME", help="which of two outputs holds the boxes")
+    add("--box-format", choices=get_args(BoxFormat), help="corners, corners with y first, or centre and size")
+    add("--box-units", choices=get_args(BoxUnits), help="the input's pixels (the default), or fractions of its size")
+    add("--score-format", choices=get_args(ScoreFormat), help="logits get a sigmoid (default: probabilities)")
+    add("--background-class", type=flags.count, metavar="ID", help="a column of the scores that is never detected")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--weights", type=Path, metavar="PATH", help="a checkpoint for faster_rcnn, or a saved model's folder for detr")
+    add("--class-names", type=Path, metavar="FILE", help="UTF-8 text with one name per line")
+    add("--size", type=flags.size, metavar="HxW", help="the height and width of the network's input")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.target != "tensorrt" and (arguments.fp16 or arguments.no_build):
+        raise BoxsieveError(f"{'--fp16' if arguments.fp16 else '--no-build'} needs --target tensorrt")
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)}
+    given["class_names"] = arguments.class_names and read_class_names(arguments.class_names)
+    extra = "export" if arguments.detector in BUILT_IN_DETECTORS else "onnx"
+    exporting = import_extra("boxsieve.detectors.export", extra)
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # removes the unfinished folder
+    try:
+        name = exporting.export(
+            arguments.detector,
+            arguments.out,
+            Options(**given),
+            name=arguments.name,
+            target=arguments.target,
+            fp16=arguments.fp16,
+            build=not arguments.no_build,
+            report=flags.report,
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+    print(f"Wrote the ensembles {name} and {name}_tensor for the target {arguments.target}. Next:")
+    if arguments.no_build:
+        print(f"  {shlex.quote(str(arguments.out.absolute() / exporting.BUILD_SCRIPT))}  # where Triton runs")
+    print(f"  boxsieve serve {shlex.quote(str(arguments.out))}\n  boxsieve detect PHOTO --model {name}")
+    return 0

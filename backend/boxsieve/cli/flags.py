@@ -1,0 +1,41 @@
+"""Argument types that `export`, `detect` and `demo` share."""
+
+import argparse
+import re
+import sys
+
+
+def report(message: str) -> None:
+    """Progress goes to standard error, which leaves standard output to results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)(?:[xX]([1-9]\d*))?", text)):
+        raise argparse.ArgumentTypeError(f"expected HEIGHTxWIDTH or one side, such as 480x640 or 640, got {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def fraction(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, got {text}")
+    return value
+
+
+def count(text: str) -> int:
+    if (value := int(text)) < 0:
+        raise argparse.ArgumentTypeError(f"expected 0 or more, got {text}")
+    return value
+
+
+def positive(text: str) -> int:
+    if (value := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"expected 1 or more, got {text}")
+    return value
+
+
+def add_nms_flags(parser: argparse.ArgumentParser, description: str) -> None:
+    group = parser.add_argument_group("NMS", description)
+    group.add_argument("--score-threshold", type=fraction, metavar="T", help="drop boxes that score less")
+    group.add_argument("--iou-threshold", type=fraction, metavar="T", help="suppress boxes that overlap more")
+    group.add_argument("--max-detections", type=positive, metavar="N", help="keep the best N of a photo")

@@ -1,0 +1,52 @@
+"""What DETR and Faster R-CNN share: their canvas, their last step and their ensembles' tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, Options
+from boxsieve.detectors.pipeline import DETECTIONS, NMS, PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
+from boxsieve.serving.canvas import Canvas
+
+NETWORK_INPUTS = tensors_of(PREPROCESS, "images", "im_shape")
+# Both are trained at a short edge of 800 and a long one of at most 1333, which is rounded up to the stride here.
+SHORT_EDGE, LONG_EDGE = 800, 1344
+_COARSEST_STRIDE = 32
+
+
+def imagenet_canvas(options: Options, default_size: tuple[int, int]) -> Canvas:
+    """A photo has its training size, as far as it fits. On a canvas that the user chose, it is as large as fits."""
+    height, width = options.size or default_size
+    if height % _COARSEST_STRIDE or width % _COARSEST_STRIDE:
+        raise BoxsieveError(f"--size: expected multiples of {_COARSEST_STRIDE}, got {height}x{width}")
+    short_edge = None if options.size else SHORT_EDGE
+    return Canvas(height, width, "pad", short_edge, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+def example_inputs(canvas: Canvas) -> dict[str, torch.Tensor]:
+    """The photo covers only a part, so that tracing cannot take a shortcut for unpadded input."""
+    return {"images": torch.zeros(1, *canvas.shape), "im_shape": torch.tensor([[canvas.height / 2, canvas.width / 2]])}
+
+
+def finish_with_nms(
+    canvas: Canvas,
+    steps: Sequence[GraphStep | OperatorStep],
+    nms_sources: Mapping[str, str],
+    nms_parameters: Mapping[str, Any],
+    class_names: Sequence[str] | None,
+    options: Options,
+) -> Pipeline:
+    parameters = {"score_thresh": 0.05, "detections_per_im": 100, "legacy_plus_one": False, **nms_parameters}
+    parameters |= options.nms_parameters("score_thresh", "nms", "detections_per_im")
+    detections = tensors_of(NMS, *DETECTIONS)
+    return Pipeline(
+        canvas,
+        [*steps, OperatorStep(NMS, "box_with_nms_limit", parameters, nms_sources)],
+        outputs=detections,
+        twin_inputs=NETWORK_INPUTS,
+        twin_outputs=detections,
+        class_names=class_names,
+        max_batch_size=options.max_batch_size or DEFAULT_MAX_BATCH_SIZE,
+    )

@@ -1,0 +1,120 @@
+"""A pipeline's Triton configs: one model for each step, the photo ensemble, and its twin."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from boxsieve.detectors.graphs import Tensor
+from boxsieve.detectors.pipeline import NMS, PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
+from boxsieve.serving import preprocess
+from boxsieve.serving.operator_config import operator_config
+from boxsieve.serving.scheduling import QUEUE_TIMEOUT_SECONDS, scheduling
+
+Target = Literal["cpu", "tensorrt"]
+Config = dict[str, Any]
+
+_ON_CPU = {"instance_group": [{"count": 1, "kind": "KIND_CPU"}]}
+_ON_GPU = {"instance_group": [{"count": 1, "kind": "KIND_GPU"}]}
+_GRAPH_QUEUE_SIZE = 64  # each waiting request holds a whole canvas, or feature maps
+_TIMEOUT_SECONDS = {"tensorrt": QUEUE_TIMEOUT_SECONDS, "cpu": 600}  # a photo can take a CPU seconds
+
+
+def model_configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
+    models = {PREPROCESS: _preprocess_config(pipeline, f"{name}_{PREPROCESS}")}
+    for step in pipeline.steps:
+        if isinstance(step, GraphStep):
+            models[step.name] = _graph_config(step, f"{name}_{step.name}", pipeline.max_batch_size, target)
+        else:
+            models[step.name] = _operator_config(step, f"{name}_{step.name}", pipeline.max_batch_size, target)
+
+    twin_wiring = {step.name: dict(step.sources) for step in pipeline.steps}
+    wiring = {PREPROCESS: {preprocess.INPUT: preprocess.INPUT}, **twin_wiring}
+    wiring[NMS] = wiring[NMS] | tensors_of(PREPROCESS, "output_transform", "output_size")
+    photo = _ensemble_config(name, models, wiring, {preprocess.INPUT: preprocess.INPUT}, pipeline.outputs)
+    twin = _ensemble_config(f"{name}_tensor", models, twin_wiring, pipeline.twin_inputs, pipeline.twin_outputs)
+    if pipeline.class_names is not None:
+        photo["parameters"] = twin["parameters"] = {"class_names": list(pipeline.class_names)}
+    return [photo, twin, *models.values()]
+
+
+def _preprocess_config(pipeline: Pipeline, name: str) -> Config:
+    canvas = pipeline.canvas
+    outputs = [Tensor(preprocess.CANVAS_OUTPUT, np.dtype(canvas.dtype), canvas.shape)]
+    outputs += [Tensor(each, np.dtype(np.float32), (size,)) for each, size in preprocess.GEOMETRY_OUTPUTS.items()]
+    return {
+        "name": name,
+        "backend": "boxsieve",
+        "max_batch_size": pipeline.max_batch_size,
+        "input": [{"name": preprocess.INPUT, "data_type": "TYPE_STRING", "dims": [1]}],
+        "output": _tensor_configs(outputs),
+        **scheduling() | _ON_CPU,
+        "parameters": {"operator": "preprocess", **preprocess.canvas_parameters(canvas)},
+    }
+
+
+def _graph_config(step: GraphStep, name: str, max_batch_size: int, target: Target) -> Config:
+    config = {
+        "name": name,
+        "backend": "tensorrt" if target == "tensorrt" else "boxsieve",
+        "max_batch_size": max_batch_size,
+        "input": _tensor_configs(map(Tensor.declared_by, step.graph.graph.input)),
+        "output": _tensor_configs(map(Tensor.declared_by, step.graph.graph.output)),
+        **scheduling(_TIMEOUT_SECONDS[target], queue_size=_GRAPH_QUEUE_SIZE),
+    }
+    return config | (_ON_GPU if target == "tensorrt" else {**_ON_CPU, "parameters": {"operator": "onnx"}})
+
+
+def _operator_config(step: OperatorStep, name: str, max_batch_size: int, target: Target) -> Config:
+    config = operator_config(
+        name,
+        step.operator,
+        step.parameters,
+        ignore_request_parameters=step.name != NMS,
+        input_dims=step.input_dims,
+        max_batch_size=max_batch_size,
+    )
+    return config if target == "tensorrt" else config | _ON_CPU
+
+
+def _tensor_configs(tensors: Iterable[Tensor]) -> list[Config]:
+    return [
+        {"name": name, "data_type": f"TYPE_{dtype.name.upper().replace('FLOAT', 'FP')}", "dims": list(dims)}
+        for name, dtype, dims in tensors
+    ]
+
+
+def _ensemble_config(
+    name: str,
+    models: Mapping[str, Config],
+    wiring: Mapping[str, Mapping[str, str]],
+    inputs: Mapping[str, str],
+    outputs: Mapping[str, str],
+) -> Config:
+    """`wiring` gives each step's sources. Steps and outputs that lead to none of `outputs` are left out."""
+    tensors = {f"{step}.{each['name']}": each for step, model in models.items() for each in model["output"]}
+    tensors[preprocess.INPUT] = models[PREPROCESS]["input"][0]
+    public_names = {source: public for public, source in (*inputs.items(), *outputs.items())}
+
+    steps, needed = [], set(outputs.values())
+    for step, sources in reversed(list(wiring.items())):
+        results = tensors_of(step, *(each["name"] for each in models[step]["output"]))
+        if output_map := {key: public_names.get(each, each) for key, each in results.items() if each in needed}:
+            needed.update(sources.values())
+            input_map = {key: public_names.get(each, each) for key, each in sources.items()}
+            steps.append(
+                {
+                    "model_name": models[step]["name"],
+                    "model_version": -1,
+                    "input_map": input_map,
+                    "output_map": output_map,
+                }
+            )
+    return {
+        "name": name,
+        "platform": "ensemble",
+        "max_batch_size": models[NMS]["max_batch_size"],
+        "input": [tensors[source] | {"name": public} for public, source in inputs.items()],
+        "output": [tensors[source] | {"name": public} for public, source in outputs.items()],
+        "ensemble_scheduling": {"step": steps[::-1]},
+    }

@@ -1,0 +1,92 @@
+"""DETR: one network, then `box_with_nms_limit` for the threshold, the order and the rare duplicate."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from boxsieve.core.errors import BoxsieveError, import_extra
+from boxsieve.detectors.built_in import LONG_EDGE, NETWORK_INPUTS, example_inputs, finish_with_nms, imagenet_canvas
+from boxsieve.detectors.class_names import check_class_count
+from boxsieve.detectors.options import Options
+from boxsieve.detectors.pipeline import GraphStep, Pipeline, tensors_of
+from boxsieve.detectors.tracing import trace
+from boxsieve.serving.canvas import Canvas
+
+HUB_MODEL = "facebook/detr-resnet-50"
+HUB_REVISION = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
+_MASK_STRIDE = 16  # DETR samples its mask at stride 32, or at 16 with a dilated backbone
+_NMS_PARAMETERS = {
+    "nms": 0.7,
+    "cls_agnostic_bbox_reg": True,
+    "input_boxes_include_bg_cls": False,  # "no object" is the last column
+    "output_classes_include_bg_cls": False,
+}
+
+
+def pipeline(options: Options) -> Pipeline:
+    options.allow_only(["weights"], "detr")
+    canvas = imagenet_canvas(options, (LONG_EDGE, LONG_EDGE))  # DETR has one scale, so upright photos need the room
+    model = load_model(options.weights)
+    labels = model.config.id2label
+    class_names = options.class_names or [labels[index] for index in range(len(labels))]
+    check_class_count(class_names, len(labels))
+    _make_batch_norms_foldable(model)
+    graph = trace(_Network(model, canvas), example_inputs(canvas), ["scores", "boxes"])
+    steps = [GraphStep("network", graph, NETWORK_INPUTS)]
+    sources = tensors_of("network", "scores", "boxes")
+    return finish_with_nms(canvas, steps, sources, _NMS_PARAMETERS, class_names, options)
+
+
+def load_model(folder: Path | None = None) -> nn.Module:
+    """`folder` is what `save_pretrained` wrote."""
+    transformers = import_extra("transformers", "export")
+    import_extra("timm", "export")
+    if folder is not None and not (folder / "config.json").is_file():
+        raise BoxsieveError(f"--weights: expected a folder with a DETR model's config.json and weights, got {folder}")
+    source, revision = (HUB_MODEL, HUB_REVISION) if folder is None else (str(folder), None)
+    transformers.logging.set_verbosity_error()
+    try:
+        # Eager attention exports as plain products and a softmax.
+        model, report = transformers.DetrForObjectDetection.from_pretrained(
+            source, revision=revision, attn_implementation="eager", output_loading_info=True
+        )
+    except (OSError, RuntimeError, ValueError) as error:
+        raise BoxsieveError(f"cannot load {source}: {str(error).splitlines()[0]}") from error
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise BoxsieveError(f"{source} is not a DETR detector: it lacks {len(missing)} weights, such as {missing[0]}")
+    return model.float().eval()
+
+
+class _Network(nn.Module):
+    """Returns `scores` [N,Q,C+1], zero but for each query's best class, and `boxes` [N,Q,4] in canvas pixels."""
+
+    def __init__(self, model: nn.Module, canvas: Canvas) -> None:
+        super().__init__()
+        self.model = model
+        self.mask_rows = torch.arange(0.0, canvas.height, _MASK_STRIDE).view(1, -1, 1)
+        self.mask_columns = torch.arange(0.0, canvas.width, _MASK_STRIDE).view(1, 1, -1)
+
+    def forward(self, images: torch.Tensor, im_shape: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        height, width = im_shape[:, 0:1, None], im_shape[:, 1:2, None]
+        mask = (self.mask_rows < height) & (self.mask_columns < width)
+        result = self.model(pixel_values=images, pixel_mask=mask.float())
+
+        probabilities = result.logits.softmax(-1)
+        objects, no_object = probabilities[..., :-1], probabilities[..., -1:]
+        best = objects * (objects == objects.amax(-1, keepdim=True)).float()
+
+        centres, sizes = result.pred_boxes[..., :2], result.pred_boxes[..., 2:]
+        corners = torch.cat([centres - sizes / 2, centres + sizes / 2], -1)
+        return torch.cat([best, no_object], -1), corners * torch.cat([width, height, width, height], -1)
+
+
+def _make_batch_norms_foldable(module: nn.Module) -> None:
+    """The exporter folds torch's own batch norm into the convolution before it, but not DETR's frozen one."""
+    for name, child in module.named_children():
+        if type(child).__name__ == "DetrFrozenBatchNorm2d":
+            foldable = nn.BatchNorm2d(len(child.weight))
+            foldable.load_state_dict(dict(child.state_dict()))
+            setattr(module, name, foldable)
+        else:
+            _make_batch_norms_foldable(child)

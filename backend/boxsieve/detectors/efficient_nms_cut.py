@@ -1,0 +1,188 @@
+"""A graph with TensorRT's EfficientNMS plugin, cut into the network, `efficient_nms`, and whatever follows the node.
+
+The twin runs all three, so its tensors are the graph's. The photo ensemble stops at the detections.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from boxsieve.detectors.graphs import NodeList, Tensor, dependents, names_read_by, trace_back
+from boxsieve.detectors.own_graph import INPUT_OPTIONS, OwnGraph, original_name
+from boxsieve.detectors.pipeline import DETECTIONS, NMS, GraphStep, OperatorStep, Pipeline, tensors_of
+
+_FP32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
+_ATTRIBUTES: dict[str, Any] = {
+    "score_threshold": lambda value: float(str(np.float32(value))),  # 0.45 and not 0.44999998807907104
+    "iou_threshold": lambda value: float(str(np.float32(value))),
+    "max_output_boxes": int,
+    "background_class": int,
+    "box_coding": int,
+    "score_activation": bool,
+    "class_agnostic": bool,
+}
+_REQUIRED = {
+    "score_threshold": "--score-threshold",
+    "iou_threshold": "--iou-threshold",
+    "max_output_boxes": "--max-detections",
+}
+_SWAPPED_AXES = (1, 0, 3, 2)
+_KEEP_VALUES = frozenset({"Cast", "Concat", "Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze"})
+
+
+def cut_pipeline(own: OwnGraph, node: onnx.NodeProto) -> Pipeline:
+    own.options.allow_only([*INPUT_OPTIONS, "box_format", "box_units"], "a graph with an EfficientNMS_TRT node")
+    if own.options.box_format == "cxcywh":
+        raise own.error("--box-format: EfficientNMS_TRT returns corners, so expected xyxy or yxyx")
+    node_inputs, node_outputs = [name for name in node.input if name], list(node.output)
+    if len(node_inputs) not in (2, 3) or len(node_outputs) != 4:
+        raise own.error("expected the EfficientNMS_TRT node to have 2 or 3 inputs and 4 outputs")
+    parameters = _parameters(own, node)
+    after = dependents(own.graph, node_outputs)
+    late_outputs = [info.name for info in own.graph.output if info.name in after]
+    early_outputs = [info.name for info in own.graph.output if info.name not in after]
+    if not late_outputs:
+        raise own.error("no output of the graph comes from its EfficientNMS_TRT node")
+    carried = _read_after_the_node(own, late_outputs, after, node_outputs)
+    samples = own.sample([*node_inputs, *early_outputs, *carried])
+    notes = own.notes() + _doubts_about_units(own, node_outputs[1], [samples[name] for name in node_inputs])
+
+    nodes = NodeList("cut")
+    nms_inputs = _nms_inputs(own, nodes, node_inputs, samples)
+    passed_on = {}
+    for name in dict.fromkeys([*early_outputs, *carried]):
+        output = nodes.add("Identity", name, output=f"carried_{len(passed_on)}")
+        passed_on[name] = own.batch_first(name, samples[name])._replace(name=output)
+    own.add(nodes)
+    input_dims = {"boxes": [-1, -1, 4]} if len(nms_inputs[0].dims) == 3 else None
+    sources = tensors_of("network", *(tensor.name for tensor in nms_inputs))
+    steps: list[GraphStep | OperatorStep] = [
+        own.network([*nms_inputs, *passed_on.values()]),
+        OperatorStep(NMS, "efficient_nms", parameters, sources, input_dims),
+    ]
+
+    results = _node_results(own, node_outputs, parameters["max_output_boxes"], samples[node_inputs[0]].dtype)
+    twin_sources = {name: f"network.{passed_on[name].name}" for name in early_outputs}
+    unchanged = all(served.dtype == dtype for served, dtype in results.values()) and own.options.box_format != "yxyx"
+    if unchanged and set(late_outputs) <= set(node_outputs):
+        twin_sources |= {name: f"{NMS}.{results[name][0].name}" for name in late_outputs}
+    else:
+        steps.append(_tail(own, results, {name: (passed_on[name], samples[name]) for name in carried}, late_outputs))
+        twin_sources |= {name: f"outputs.output_{index}" for index, name in enumerate(late_outputs)}
+    return Pipeline(
+        own.canvas,
+        steps,
+        outputs=tensors_of(NMS, *DETECTIONS),
+        twin_inputs=own.twin_inputs,
+        twin_outputs={original_name(info.name): twin_sources[info.name] for info in own.graph.output},
+        class_names=own.class_names(nms_inputs[1].dims[1]),
+        max_batch_size=own.max_batch_size,
+        notes=notes,
+    )
+
+
+def _parameters(own: OwnGraph, node: onnx.NodeProto) -> dict[str, Any]:
+    parameters = {}
+    for attribute in node.attribute:
+        values = np.ravel(onnx.helper.get_attribute_value(attribute))  # YOLOv7 writes lists of one
+        if attribute.name in _ATTRIBUTES and len(values) == 1 and values.dtype.kind in "if":
+            parameters[attribute.name] = _ATTRIBUTES[attribute.name](values[0])
+        elif attribute.name not in ("plugin_version", "plugin_namespace"):
+            raise own.error(f"EfficientNMS_TRT's attribute {attribute.name!r} is unknown or not one number")
+    parameters |= own.options.nms_parameters(*_REQUIRED)
+    for name, flag in _REQUIRED.items():
+        if name not in parameters:
+            raise own.error(f"the EfficientNMS_TRT node has no {name}: give one with {flag}")
+    if parameters["max_output_boxes"] < 1:
+        raise own.error(f"max_output_boxes is {parameters['max_output_boxes']}: give a limit with --max-detections")
+    return parameters
+
+
+def _read_after_the_node(own: OwnGraph, outputs: list[str], after: set[str], node_outputs: list[str]) -> list[str]:
+    """Return the network's tensors that the rest of the graph reads. Sizes and constants are computed again there."""
+    from_pixels = {own.images.name}
+    for node in own.graph.node:
+        if node.op_type not in ("Shape", "Size") and not from_pixels.isdisjoint(names_read_by(node)):
+            from_pixels.update(node.output)
+    before = from_pixels - after
+    return sorted(trace_back(own.graph, outputs, before | set(node_outputs))[1] & before)
+
+
+def _doubts_about_units(own: OwnGraph, boxes_output: str, inputs: list[np.ndarray]) -> list[str]:
+    """These affect only the photo ensemble, so they do not stop the export."""
+    if own.options.box_units or own.options.box_format:
+        return []
+    from_boxes = dependents(own.graph, [boxes_output])
+    readers = {node.op_type for node in own.graph.node if not from_boxes.isdisjoint(node.input)}
+    if max(np.abs(each).max(initial=0) for each in inputs[::2]) <= 2:
+        doubt = "the node's boxes look like fractions of the input"
+    elif not readers <= _KEEP_VALUES:
+        doubt = "the graph may change the boxes after the node"
+    else:
+        return []
+    return [f"Warning: {doubt}, but photos' boxes assume x, y pixels: check --box-units and --box-format"]
+
+
+def _nms_inputs(own: OwnGraph, nodes: NodeList, names: list[str], samples: dict[str, np.ndarray]) -> list[Tensor]:
+    """Bring the node's inputs to FP32, x before y, and the served shapes."""
+    boxes, scores = (own.batch_first(name, samples[name]).dims for name in names[:2])
+    rows, classes = scores[0], int(np.prod(scores[1:]))
+    anchors_fit = all(samples[name].shape[1:] == (rows, 4) for name in names[2:])
+    if len(scores) < 2 or boxes not in ((rows, 4), (rows, 1, 4), (rows, classes, 4)) or not anchors_fit:
+        found = ", ".join(str(list(samples[name].shape)) for name in names)
+        raise own.error(f"expected NMS of boxes [N,B,4] or [N,B,C,4], scores [N,B,C], anchors [N,B,4], got {found}")
+    shapes = {"boxes": (rows, 4) if boxes == (rows, 1, 4) else boxes, "scores": (rows, classes), "anchors": (rows, 4)}
+
+    tensors = []
+    for name, (served, dims) in zip(names, shapes.items(), strict=False):
+        value = nodes.add("Reshape", nodes.cast(name, _FP32), nodes.integers([-1, *dims]))
+        if served != "scores" and own.options.box_format == "yxyx":
+            value = nodes.add("Gather", value, nodes.integers(_SWAPPED_AXES), axis=len(dims))
+        if served == "anchors":  # usually one set for the whole batch
+            shape = nodes.add("Concat", nodes.batch_size(own.images.name), nodes.integers(dims), axis=0)
+            value = nodes.add("Expand", value, shape)
+        tensors.append(Tensor(nodes.add("Identity", value, output=served), _FP32, dims))
+    return tensors
+
+
+def _node_results(own: OwnGraph, names: list[str], limit: int, floats: np.dtype) -> dict[str, tuple[Tensor, np.dtype]]:
+    """Return, for each output of the node, the served tensor that replaces it and the type that the graph expects."""
+    declared = [info for info in (*own.graph.value_info, *own.graph.output) if info.type.tensor_type.elem_type]
+    types = {info.name: Tensor.declared_by(info).dtype for info in declared if info.name in names}
+    served = map(Tensor, DETECTIONS, (_INT32, _FP32, _FP32, _INT32), ((1,), (limit, 4), (limit,), (limit,)))
+    return {
+        name: (tensor, types.get(name, floats if tensor.dtype == _FP32 else _INT32))
+        for name, tensor in zip(names, served, strict=True)
+    }
+
+
+def _tail(
+    own: OwnGraph,
+    results: dict[str, tuple[Tensor, np.dtype]],
+    carried: dict[str, tuple[Tensor, np.ndarray]],
+    outputs: list[str],
+) -> GraphStep:
+    """Edit the graph into what follows the node. Its inputs are the detections and the carried tensors."""
+    before, after = NodeList("restore"), NodeList("publish")
+    for name, (served, dtype) in results.items():
+        value = served.name
+        if served.name == "detection_boxes" and own.options.box_format == "yxyx":
+            value = before.add("Gather", value, before.integers(_SWAPPED_AXES), axis=2)
+        before.cast(value, dtype, output=name)
+    for name, (tensor, _) in carried.items():
+        before.add("Identity", tensor.name, output=name)
+    published = [after.add("Identity", name, output=f"output_{index}") for index, name in enumerate(outputs)]
+    remaining, _ = trace_back(own.graph, outputs, {*results, *carried})
+    own.replace_nodes([*before.nodes, *remaining, *after.nodes])
+
+    _, needed = trace_back(own.graph, published)
+    served_inputs = [tensor for tensor, _ in results.values() if tensor.name in needed]
+    feeds = {tensor.name: np.zeros((own.sample_batch, *tensor.dims), tensor.dtype) for tensor in served_inputs}
+    samples = own.run(feeds | {tensor.name: sample for tensor, sample in carried.values()}, published)
+    tensors = [
+        own.batch_first(name, samples[new])._replace(name=new) for name, new in zip(outputs, published, strict=True)
+    ]
+    carried_inputs = [tensor for tensor, _ in carried.values()]
+    sources = tensors_of(NMS, *feeds) | tensors_of("network", *(tensor.name for tensor in carried_inputs))
+    return GraphStep("outputs", own.part([*served_inputs, *carried_inputs], tensors), sources)

@@ -1,0 +1,77 @@
+"""From a detector to a model repository that Triton loads as it is."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+
+from boxsieve.core.errors import BoxsieveError, import_extra
+from boxsieve.detectors.configs import Target, model_configs
+from boxsieve.detectors.graphs import Tensor, declared_shape
+from boxsieve.detectors.half_precision import to_half_precision
+from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
+from boxsieve.detectors.own_detector import own_pipeline
+from boxsieve.detectors.pipeline import GraphStep, Pipeline
+from boxsieve.detectors.repository import replacing, write_marker
+from boxsieve.serving.config_text import write_model
+from boxsieve.tensorrt.build import GRAPH_FILE, PlanRecipe, build_plans, build_script, import_tensorrt
+
+BUILD_SCRIPT = "build_plans.sh"
+_MODEL_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+def export(
+    detector: str,
+    out: Path,
+    options: Options,
+    *,
+    name: str | None = None,
+    target: Target = "cpu",
+    fp16: bool = False,
+    build: bool = True,
+    report: Callable[[str], None] = lambda _: None,
+) -> str:
+    """Export a built-in detector or an ONNX file, and return the name of its photo ensemble."""
+    name = re.sub(r"^\W|[^\w.-]", "_", Path(detector).stem, flags=re.ASCII) if name is None else name
+    if not _MODEL_NAME.fullmatch(name):
+        raise BoxsieveError(f"--name: expected letters, digits, '_', '.' and '-', got {name!r}")
+    if target == "tensorrt" and build:
+        import_tensorrt()  # fail before the slow part
+
+    with replacing(out) as repository:
+        report(f"Exporting {detector}")
+        pipeline = _pipeline(detector, options)
+        for note in pipeline.notes:
+            report(note)
+        for config in model_configs(pipeline, name, target):
+            # Triton needs the version folder, and git, zip and object stores drop an empty one.
+            (write_model(repository, config) / "1" / ".keep").touch()
+        recipes = _write_graphs(repository, pipeline, name, fp16)
+        if target == "tensorrt":
+            (repository / BUILD_SCRIPT).write_text(build_script(recipes), encoding="utf-8")
+            (repository / BUILD_SCRIPT).chmod(0o755)
+            if build:
+                report("Building the TensorRT plans, which can take minutes")
+                build_plans(repository, recipes)
+        write_marker(repository, name, target)
+    return name
+
+
+def _pipeline(detector: str, options: Options) -> Pipeline:
+    if detector in BUILT_IN_DETECTORS:
+        return import_extra(f"boxsieve.detectors.{detector}", "export").pipeline(options)
+    if not Path(detector).is_file():
+        raise BoxsieveError(f"expected {', '.join(BUILT_IN_DETECTORS)} or the path of an ONNX file, got {detector!r}")
+    return own_pipeline(Path(detector), options)
+
+
+def _write_graphs(repository: Path, pipeline: Pipeline, name: str, fp16: bool) -> list[PlanRecipe]:
+    recipes = []
+    for step in pipeline.steps:
+        if isinstance(step, GraphStep):
+            folder = f"{name}_{step.name}/1"
+            onnx.save(to_half_precision(step.graph) if fp16 else step.graph, repository / folder / GRAPH_FILE)
+            dynamic = [Tensor.declared_by(info) for info in step.graph.graph.input if declared_shape(info)[0] == -1]
+            recipes.append(PlanRecipe(folder, {each.name: each.dims for each in dynamic}, pipeline.max_batch_size))
+    return recipes

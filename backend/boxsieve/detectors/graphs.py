@@ -1,0 +1,138 @@
+"""Reading and editing ONNX graphs."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+BATCH_AXIS = "batch"
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: np.dtype
+    dims: tuple[int, ...]  # without the batch axis; -1 where the size is free
+
+    @classmethod
+    def declared_by(cls, info: onnx.ValueInfoProto) -> "Tensor":
+        dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+        return cls(info.name, dtype, declared_shape(info)[1:])
+
+    def declaration(self, batch: int | None = None) -> onnx.ValueInfoProto:
+        element_type = helper.np_dtype_to_tensor_dtype(self.dtype)
+        return helper.make_tensor_value_info(self.name, element_type, [batch or BATCH_AXIS, *self.dims])
+
+    def __str__(self) -> str:
+        return f"{self.name!r} {self.dtype} [{','.join(map(str, ('N', *self.dims)))}]"
+
+
+def declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...]:
+    return tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in info.type.tensor_type.shape.dim)
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def names_read_by(node: onnx.NodeProto) -> list[str]:
+    """The branches of an `If` or a `Loop` read the outer graph's tensors without listing them as inputs."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        names += [name for inner in graph.node for name in names_read_by(inner)]
+    return names
+
+
+def dependents(graph: onnx.GraphProto, sources: Iterable[str]) -> set[str]:
+    """Return `sources` and every tensor that is computed from them."""
+    reached = set(sources)
+    for node in graph.node:
+        if not reached.isdisjoint(names_read_by(node)):
+            reached.update(node.output)
+    return reached - {""}
+
+
+def trace_back(
+    graph: onnx.GraphProto, outputs: Iterable[str], given: Collection[str] = ()
+) -> tuple[list[onnx.NodeProto], set[str]]:
+    """Return the nodes that compute `outputs` from `given`, in order, and every tensor that is involved."""
+    nodes, needed = [], set(outputs)
+    for node in reversed(graph.node):
+        if any(name in needed and name not in given for name in node.output):
+            nodes.append(node)
+            needed.update(names_read_by(node))
+    return nodes[::-1], needed
+
+
+def extract(
+    model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
+) -> onnx.ModelProto:
+    """Return the part of a model between `inputs` and `outputs`, as a model of its own."""
+    nodes, needed = trace_back(model.graph, [info.name for info in outputs], {info.name for info in inputs})
+    weights = [tensor for tensor in model.graph.initializer if tensor.name in needed]
+    domains = {"", "ai.onnx", *(node.domain for node in nodes)}
+    return helper.make_model(
+        helper.make_graph(nodes, model.graph.name or "graph", inputs, outputs, weights),
+        ir_version=max(model.ir_version, 4),  # from 4 on, weights need not be listed as inputs
+        opset_imports=[opset for opset in model.opset_import if opset.domain in domains or model.functions],
+        functions=model.functions,
+        producer_name="boxsieve",
+    )
+
+
+def prefix_names(graph: onnx.GraphProto, prefix: str) -> None:
+    """Rename every tensor, so that none can collide with a name that is added later."""
+    for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        named.name = prefix + named.name
+    for node in graph.node:
+        node.input[:] = [name and prefix + name for name in node.input]
+        node.output[:] = [name and prefix + name for name in node.output]
+        for inner in subgraphs(node):
+            prefix_names(inner, prefix)
+
+
+class NodeList:
+    """Collects new nodes. Each method returns the name of the tensor that it makes."""
+
+    def __init__(self, scope: str) -> None:
+        self.scope = scope
+        self.nodes: list[onnx.NodeProto] = []
+
+    def add(self, op_type: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        output = output or f"{self.scope}/{op_type}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output
+
+    def integers(self, values: int | Sequence[int]) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.array(values, np.int64)))
+
+    def cast(self, name: str, dtype: np.dtype | type, output: str | None = None) -> str:
+        return self.add("Cast", name, output=output, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def batch_size(self, name: str) -> str:
+        """As a tensor of shape [1]."""
+        return self.add("Gather", self.add("Shape", name), self.integers([0]))
+
+    def surround(self, graph: onnx.GraphProto, after: "NodeList") -> None:
+        """Put these nodes before a graph's own, and `after`'s behind them."""
+        for index, node in enumerate(self.nodes):
+            graph.node.insert(index, node)
+        graph.node.extend(after.nodes)
+
+
+def accept_smaller_batches(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
+    """Let a graph of a fixed batch size take fewer rows too: it repeats them, and drops the surplus results."""
+    inputs = [Tensor.declared_by(info) for info in model.graph.input]
+    outputs = [Tensor.declared_by(info) for info in model.graph.output]
+    prefix_names(model.graph, "full/")
+    before, after = NodeList("fill"), NodeList("trim")
+    count = before.batch_size(inputs[0].name)
+    every_row = before.integers(range(batch))
+    rows = before.add("Sub", every_row, before.add("Mul", before.add("Div", every_row, count), count))
+    for tensor in inputs:
+        before.add("Gather", tensor.name, rows, output=f"full/{tensor.name}")
+    for tensor in outputs:
+        after.add("Slice", f"full/{tensor.name}", after.integers([0]), count, after.integers([0]), output=tensor.name)
+    before.surround(model.graph, after)
+    return extract(model, [each.declaration() for each in inputs], [each.declaration() for each in outputs])

@@ -1,0 +1,98 @@
+"""FP16 as a rewrite of the graph, since TensorRT 11 has no builder flag for it.
+
+Convolutions and matrix products run in FP16, and so do the cheap layers between two of them. The rest stays FP32:
+inputs and outputs, softmax, normalisation, RoIAlign, and everything after the last product, because FP16 cannot
+hold a coordinate above 1,024 to better than a pixel.
+"""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from boxsieve.detectors.graphs import NodeList, extract, trace_back
+
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_ALL_INPUTS_ARE_VALUES = _PRODUCTS | {"Add", "Concat", "Mul"}
+_FIRST_INPUT_IS_VALUES = frozenset(
+    {
+        *("Relu", "LeakyRelu", "Sigmoid", "HardSigmoid", "HardSwish", "MaxPool", "AveragePool", "GlobalAveragePool"),
+        *("Flatten", "Identity", "Reshape", "Resize", "Slice", "Split", "Transpose"),
+    }
+)
+_LARGEST_HALF = float(np.finfo(np.float16).max)
+
+
+def to_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
+    graph = model.graph
+    constants = _constants(graph)
+    floats = _float_tensors(model)
+    _, feeds_product = trace_back(graph, [x for node in graph.node if node.op_type in _PRODUCTS for x in node.input])
+    rewritten = NodeList("half")
+    halves: dict[str, str] = {}  # FP32 tensor -> its FP16 twin
+    computed_in_half: set[str] = set()
+
+    def runs_in_half(node: onnx.NodeProto, values: list[str]) -> bool:
+        if not values or not floats.issuperset(values) or any(_overflows(constants.get(name)) for name in values):
+            return False
+        if node.op_type in _PRODUCTS:
+            return True
+        variables = {name for name in values if name not in constants}
+        return bool(variables) and variables <= computed_in_half and not feeds_product.isdisjoint(node.output)
+
+    def half_of(name: str) -> str:
+        if name not in halves and name in constants:
+            values = numpy_helper.to_array(constants[name]).astype(np.float16)
+            halves[name] = rewritten.add("Constant", value=numpy_helper.from_array(values))
+        elif name not in halves:
+            halves[name] = rewritten.cast(name, np.float16)
+        return halves[name]
+
+    for node in graph.node:
+        values = _value_inputs(node)
+        if not runs_in_half(node, values):
+            rewritten.nodes.append(node)
+            continue
+        twin = onnx.NodeProto()
+        twin.CopyFrom(node)
+        twin.input[: len(values)] = [half_of(name) for name in values]
+        results = [name for name in node.output if name in floats]
+        twin.output[:] = [f"half/of/{name}" if name in results else name for name in node.output]
+        rewritten.nodes.append(twin)
+        for name in results:  # `extract` drops the casts that nothing reads
+            halves[name] = f"half/of/{name}"
+            computed_in_half.add(name)
+            rewritten.cast(halves[name], np.float32, output=name)
+
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    result.graph.ClearField("node")
+    result.graph.node.extend(rewritten.nodes)
+    return extract(result, list(graph.input), list(graph.output))
+
+
+def _value_inputs(node: onnx.NodeProto) -> list[str]:
+    """Return the leading inputs that share the node's precision, unlike sizes and scales."""
+    if node.op_type in _ALL_INPUTS_ARE_VALUES:
+        return [name for name in node.input if name]
+    return [node.input[0]] if node.op_type in _FIRST_INPUT_IS_VALUES else []
+
+
+def _constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            constants[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Identity" and node.input[0] in constants:  # how torch shares equal weights
+            constants[node.output[0]] = constants[node.input[0]]
+    return constants
+
+
+def _float_tensors(model: onnx.ModelProto) -> set[str]:
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    types = {info.name: info.type.tensor_type.elem_type for info in (*graph.input, *graph.value_info, *graph.output)}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    return {name for name, element_type in types.items() if element_type == onnx.TensorProto.FLOAT}
+
+
+def _overflows(constant: onnx.TensorProto | None) -> bool:
+    return constant is not None and bool(np.abs(numpy_helper.to_array(constant)).max(initial=0) > _LARGEST_HALF)

@@ -1,0 +1,58 @@
+"""What a user can say about a detector. Each field is the `boxsieve export` flag of the same name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.serving.canvas import Resize
+
+Layout = Literal["yolo", "yolo-objectness", "boxes-scores"]
+BoxFormat = Literal["xyxy", "yxyx", "cxcywh"]
+BoxUnits = Literal["pixels", "normalized"]
+ScoreFormat = Literal["probabilities", "logits"]
+
+BUILT_IN_DETECTORS = ("detr", "faster_rcnn")  # each is a module with a function `pipeline`
+DEFAULT_MAX_BATCH_SIZE = 8
+_FOR_EVERY_DETECTOR = ("size", "class_names", "max_batch_size", "score_threshold", "iou_threshold", "max_detections")
+
+
+@dataclass(frozen=True)
+class Options:
+    """None means that the flag was not given."""
+
+    size: tuple[int, int] | None = None  # height, width
+    class_names: tuple[str, ...] | None = None
+    max_batch_size: int | None = None
+    score_threshold: float | None = None
+    iou_threshold: float | None = None
+    max_detections: int | None = None
+    weights: Path | None = None
+
+    resize: Resize | None = None
+    pad_value: int | None = None
+    channel_order: Literal["rgb", "bgr"] | None = None
+    pixel_range: int | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+    layout: Layout | None = None
+    num_classes: int | None = None
+    extra_channels: int | None = None
+    boxes_output: str | None = None
+    box_format: BoxFormat | None = None
+    box_units: BoxUnits | None = None
+    score_format: ScoreFormat | None = None
+    background_class: int | None = None
+
+    def allow_only(self, names: Sequence[str], detector: str) -> None:
+        """Refuse a flag that would do nothing, since its user expects it to do something."""
+        for field in fields(self):
+            if getattr(self, field.name) is not None and field.name not in (*_FOR_EVERY_DETECTOR, *names):
+                raise BoxsieveError(f"--{field.name.replace('_', '-')} does not apply to {detector}")
+
+    def nms_parameters(self, score: str, iou: str, limit: str) -> dict[str, float]:
+        """Return the thresholds and the limit that were given, under an operator's own keywords."""
+        given = {score: self.score_threshold, iou: self.iou_threshold, limit: self.max_detections}
+        return {keyword: value for keyword, value in given.items() if value is not None}
