@@ -1,0 +1,130 @@
+"""Many photos through one client: finding them, keeping requests in flight, and reporting in order."""
+
+import itertools
+import json
+import sys
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+from tqdm import tqdm
+
+from boxsieve.cli.client import Client, Detection
+from boxsieve.cli.drawing import draw_detections
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.serving.photos import decode_photo, open_photo
+
+_FEWEST_IN_FLIGHT = 4  # even with a batch of one, an ensemble's steps work on different photos at once
+_MOST_IN_FLIGHT = 32  # within the queue of an exported network
+
+
+class _Result(NamedTuple):
+    width: int
+    height: int
+    detections: list[Detection]
+    picture: Path | None
+
+
+def find_photos(arguments: Sequence[str]) -> list[str]:
+    """Replace each folder with the files in and below it, sorted and without hidden ones."""
+    photos = []
+    for argument in arguments:
+        folder = Path(argument)
+        if not folder.is_dir():
+            photos.append(argument)
+            continue
+        files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+        visible = [str(path) for path in files if not any(part[0] == "." for part in path.relative_to(folder).parts)]
+        if not visible:
+            raise BoxsieveError(f"the folder {argument} holds no files")
+        photos += visible
+    return photos
+
+
+def detect_all(
+    client: Client, photos: Sequence[str], *, as_json: bool, draw: Path | None, concurrency: int | None = None
+) -> int:
+    """Print every photo's detections or error, and return the exit status."""
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # the server's limit decides
+    # One batch runs while the next one fills.
+    in_flight = concurrency or min(max(2 * client.max_batch_size, _FEWEST_IN_FLIGHT), _MOST_IN_FLIGHT)
+    pictures = _picture_paths(photos, draw) if draw else [None] * len(photos)
+    failures = 0
+    with tqdm(total=len(photos), unit="photo", disable=None, leave=False) as progress:
+        for photo, job in zip(photos, _started_jobs(client, photos, pictures, in_flight), strict=True):
+            try:
+                result = job.result()
+            except (ValueError, OSError) as error:
+                failures += 1
+                if as_json:
+                    tqdm.write(json.dumps({"image": photo, "error": str(error)}))
+                tqdm.write(f"boxsieve: {error}", file=sys.stderr)
+            else:
+                tqdm.write(_as_json(photo, result) if as_json else _as_text(photo, result))
+            sys.stdout.flush()
+            progress.update()
+    if failures and len(photos) > 1:
+        print(f"boxsieve: {failures} of {len(photos)} files failed", file=sys.stderr)
+    return 1 if failures else 0
+
+
+def _started_jobs(
+    client: Client, photos: Sequence[str], pictures: Sequence[Path | None], in_flight: int
+) -> Iterator[Future[_Result]]:
+    threads = ThreadPoolExecutor(in_flight)
+    try:
+        jobs = (threads.submit(_detect, client, Path(x), y) for x, y in zip(photos, pictures, strict=True))
+        window = deque(itertools.islice(jobs, 4 * in_flight))  # longer, so that one slow photo stalls nothing
+        while window:
+            yield window.popleft()
+            window.extend(itertools.islice(jobs, 1))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _detect(client: Client, path: Path, picture: Path | None) -> _Result:
+    with path.open("rb") as file:
+        header = open_photo(file, str(path))  # first, so that a video in the folder is never read whole
+        detections = client.detect(path)
+        photo = decode_photo(header, str(path))  # last, once the photo has passed the server's limits
+    if picture is not None:
+        draw_detections(photo, detections)
+        photo.save(picture, quality=90)
+    return _Result(photo.width, photo.height, detections, picture)
+
+
+def _picture_paths(photos: Sequence[str], folder: Path) -> list[Path | None]:
+    """Name each picture after its photo. None overwrites a photo or another picture of this run."""
+    folder.mkdir(parents=True, exist_ok=True)
+    taken = {Path(photo).resolve() for photo in photos}
+    numbers: dict[str, Iterator[int]] = {}
+    pictures: list[Path | None] = []
+    for photo in photos:
+        stem = Path(photo).stem
+        for number in numbers.setdefault(stem, itertools.count(1)):
+            picture = folder / (f"{stem}_boxes.jpg" if number == 1 else f"{stem}_boxes_{number}.jpg")
+            if picture.resolve() not in taken:
+                break
+        taken.add(picture.resolve())
+        pictures.append(picture)
+    return pictures
+
+
+def _as_json(photo: str, result: _Result) -> str:
+    detections = [detection._asdict() for detection in result.detections]
+    return json.dumps({"image": photo, "width": result.width, "height": result.height, "detections": detections})
+
+
+def _as_text(photo: str, result: _Result) -> str:
+    count = len(result.detections)
+    lines = [f"{photo} ({result.width} x {result.height}): {count} {'object' if count == 1 else 'objects'}"]
+    width = max((len(detection.label) for detection in result.detections), default=0)
+    for label, _, score, box in result.detections:
+        lines.append(f"  {label:<{width}}  {score:.2f}  [{', '.join(f'{value:.0f}' for value in box)}]")
+    if result.picture is not None:
+        lines.append(f"  drawn in {result.picture}")
+    return "\n".join(lines).encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
