@@ -1,0 +1,66 @@
+"""Compiling the kernels with NVRTC.
+
+CuPy's own compile path flushes denormals to zero, which would set the GPU's results apart from the CPU's.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from boxsieve.core.errors import BoxsieveError, import_extra
+
+KERNELS = Path(__file__).with_name("kernels")
+OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+OLDEST_NVRTC = (12, 1)  # the first to allow more than 4 KB of kernel parameters
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # holds each kernel's registers, spills and shared memory
+
+
+def load_nvrtc() -> ModuleType:
+    """Return CuPy's binding. CuPy 13 cannot find the library of a pip install by itself."""
+    binding = import_extra("cupy.cuda", "cuda13").nvrtc
+    import_extra("cuda.pathfinder", "cuda13").load_nvidia_dynamic_lib("nvrtc")
+    return binding
+
+
+def compile_kernels(architecture: int) -> Compiled:
+    """Compile every kernel into one module, for an architecture such as 90."""
+    nvrtc = load_nvrtc()
+    version = ".".join(map(str, nvrtc.getVersion()))
+    if nvrtc.getVersion() < OLDEST_NVRTC:
+        raise BoxsieveError(f"the CUDA engine needs NVRTC 12.1 or newer, found {version}")
+    if architecture not in nvrtc.getSupportedArchs():
+        raise BoxsieveError(f"NVRTC {version} cannot compile for this GPU (sm_{architecture})")
+    source = "".join(f'#include "{path.name}"\n' for path in sorted(KERNELS.glob("*.cu")))
+    program = nvrtc.createProgram(source, "boxsieve.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, (*OPTIONS, f"-arch=sm_{architecture}", f"-I{KERNELS}", "--ptxas-options=-v"))
+        return Compiled(nvrtc.getCUBIN(program), nvrtc.getProgramLog(program))
+    except nvrtc.NVRTCError as error:
+        raise BoxsieveError(f"NVRTC {version} failed on the kernels: {nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def cached_cubin(architecture: int) -> bytes:
+    """Return the module from the user's cache folder, or compile it and store it there if that is allowed."""
+    sources = [path.read_bytes() for path in sorted(KERNELS.glob("*.cu*"))]
+    key = hashlib.sha256(repr((sources, OPTIONS, load_nvrtc().getVersion())).encode()).hexdigest()[:32]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "boxsieve", "cuda")
+    path = folder / f"sm_{architecture}-{key}.cubin"
+    with contextlib.suppress(OSError):
+        return path.read_bytes()
+    cubin = compile_kernels(architecture).cubin
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as work:  # other processes never see half a file
+            Path(work, path.name).write_bytes(cubin)
+            Path(work, path.name).replace(path)
+    return cubin

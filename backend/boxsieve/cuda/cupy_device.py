@@ -1,0 +1,62 @@
+"""A GPU through CuPy's arrays, memory pool and current stream."""
+
+from collections.abc import Hashable, Sequence
+
+import cupy
+import numpy as np
+from cupy import cuda
+from cupy.cuda import runtime
+
+from boxsieve.core.engine import Array
+from boxsieve.core.operand import DType
+from boxsieve.cuda.device import Launch, Strided
+from boxsieve.cuda.gpu import open_gpu
+
+_OUTPUT_TYPES = {dtype: np.dtype(dtype.name.lower()) for dtype in DType if dtype is not DType.BFLOAT16}
+
+
+class CupyDevice:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._gpu = open_gpu(index)
+
+    def owns(self, array: Array) -> bool:
+        return isinstance(array, cupy.ndarray) and array.data.device_id == self.index
+
+    def inspect(self, array: Array) -> tuple[Hashable, int]:
+        return (array.shape, array.strides, array.dtype), array.data.ptr
+
+    def strided(self, array: Array) -> Strided:
+        return Strided(array.data.ptr, array.shape, array.strides, array.dtype.name, array.itemsize, array)
+
+    def stream(self) -> int:
+        return cuda.get_current_stream(self.index).ptr
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Array, int]:
+        if runtime.getDevice() != self.index:
+            with cuda.Device(self.index):
+                return self.empty(shape, dtype)
+        array = cupy.ndarray(shape, _OUTPUT_TYPES[dtype])
+        return array, array.data.ptr
+
+    def allocate(self, size: int) -> tuple[object, int]:
+        if runtime.getDevice() != self.index:
+            with cuda.Device(self.index):
+                return self.allocate(size)
+        memory = cuda.alloc(size)
+        return memory, memory.ptr
+
+    def upload(self, data: np.ndarray) -> tuple[object, int]:
+        with cuda.Device(self.index):
+            array = cupy.asarray(data)  # staged in pinned memory
+        return array, array.data.ptr
+
+    def download(self, address: int, size: int) -> np.ndarray:
+        return self._gpu.download(address, size, self.stream())
+
+    def launch(self, launches: Sequence[Launch], scratch: object = None, constants: object = None) -> None:
+        # CuPy's pool knows nothing of graphs, and would hand a captured call's scratch to someone else.
+        self._gpu.launch(launches, self.stream(), (scratch, constants))
+
+    def synchronize(self) -> None:
+        self._gpu.synchronize(self.stream())

@@ -1,0 +1,65 @@
+"""The seam between the engine and an array library: all that the engine asks of a GPU."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from boxsieve.core.engine import Array
+from boxsieve.core.operand import DType
+
+# Kernel name, grid x, grid y, threads per block, and the bytes of the kernel's one argument.
+Launch: TypeAlias = tuple[str, int, int, int, bytes]
+
+
+class Strided(NamedTuple):
+    """An array as plain numbers, whichever library made it. `owner` keeps its memory alive."""
+
+    address: int
+    shape: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    dtype: str
+    item_size: int
+    owner: object
+
+
+def packed_strides(shape: tuple[int, ...], item_size: int) -> tuple[int, ...]:
+    """Return the byte strides of C order."""
+    strides = []
+    for size in reversed(shape):
+        strides.append(item_size)
+        item_size *= size
+    return tuple(reversed(strides))
+
+
+class Device(Protocol):
+    """One array library on one GPU. Everything happens on that library's current stream."""
+
+    index: int
+
+    def owns(self, array: Array) -> bool:
+        """Return whether the array is one of this library's on this GPU."""
+
+    def inspect(self, array: Array) -> tuple[Hashable, int]:
+        """As `Space.inspect`, for an array that the device owns."""
+
+    def strided(self, array: Array) -> Strided: ...
+
+    def stream(self) -> int: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Array, int]:
+        """Return a new array and its address. Like `allocate`, it raises `MemoryError` when the GPU is full."""
+
+    def allocate(self, size: int) -> tuple[object, int]:
+        """Return an owner and an address. Once the owner is dropped, later work on the stream may reuse the bytes."""
+
+    def upload(self, data: np.ndarray) -> tuple[object, int]:
+        """Copy bytes to new memory, without waiting for the stream."""
+
+    def download(self, address: int, size: int) -> np.ndarray:
+        """Wait for the stream and return bytes."""
+
+    def launch(self, launches: Sequence[Launch], scratch: object = None, constants: object = None) -> None:
+        """Queue kernels. If a graph captures them, the memory of `scratch` and `constants` stays valid for it."""
+
+    def synchronize(self) -> None: ...

@@ -1,0 +1,82 @@
+"""The CUDA engine's Python side: one allocation and a few launches per call. Counts stay on the device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from boxsieve.core.plan import Plan
+from boxsieve.cuda.device import Device, Launch
+from boxsieve.cuda.footprint import Footprint
+from boxsieve.cuda.schedule import IMAGE, SET_UP, WORK, Schedule, Step
+
+
+def _footprint(plan: Plan) -> Footprint:
+    if Footprint not in plan.cache:
+        plan.cache[Footprint] = Footprint(plan)
+    return plan.cache[Footprint]
+
+
+def _schedule(plans: Sequence[Plan]) -> Schedule:
+    if len(plans) > 1:
+        return Schedule([_footprint(plan) for plan in plans])
+    cache = plans[0].cache
+    if Schedule not in cache:
+        cache[Schedule] = Schedule([_footprint(plans[0])])
+    return cache[Schedule]
+
+
+class CudaSurvivors:
+    """One call. It owns its scratch memory, so calls on other streams and threads share nothing with it."""
+
+    def __init__(self, device: Device, plans: Sequence[Plan]) -> None:
+        self._device, self._plans = device, plans
+        self.schedule = _schedule(plans)
+        self._scratch, self._address = device.allocate(self.schedule.scratch_bytes)
+
+    def launch(self, table: bytearray, steps: Sequence[Step], *, rows_only: bool = False) -> None:
+        """Bring the table to the device, and queue `steps` after it."""
+        schedule, address = self.schedule, self._address
+        records = address, address + schedule.segments_at, address + schedule.groups_at, address + schedule.rows_at
+        work = WORK.pack(*records, 0)
+        inline, upload, upload_address = table + schedule.table_suffix, None, 0
+        if not schedule.is_inline:
+            upload, upload_address = self._device.upload(np.frombuffer(inline, np.uint8))
+            inline = bytearray()
+        set_up = SET_UP.pack(work, address + schedule.plans_at, upload_address, schedule.rows, rows_only, inline)
+        launches: list[Launch] = [(*schedule.set_up, set_up)]
+        for geometry, first_rank in steps:
+            launches.append((*geometry, WORK.pack(*records, first_rank) if first_rank else work))
+        self._device.launch(launches, (self._scratch, upload), self._plans)
+
+    def total(self) -> int:
+        (plan,) = self._plans
+        counts = np.minimum(self._images()["survivors"], _footprint(plan).image_limit)
+        return int(np.maximum(counts, int(plan.layout.placeholder)).sum(dtype=np.int64))
+
+    def candidates(self) -> int:
+        return int(self._images()["selected"].sum(dtype=np.int64))
+
+    def pack(self, table: bytearray) -> None:
+        self.launch(table, self.schedule.pack, rows_only=True)
+
+    def _images(self) -> np.ndarray:
+        return self._device.download(self._address, self.schedule.images * IMAGE.itemsize).view(IMAGE)
+
+
+class CudaEngine:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def run(self, plans: Sequence[Plan], table: bytearray) -> CudaSurvivors:
+        call = CudaSurvivors(self.device, plans)
+        call.launch(table, call.schedule.search + call.schedule.pack)
+        return call
+
+    def search(self, plans: Sequence[Plan], table: bytearray) -> CudaSurvivors:
+        call = CudaSurvivors(self.device, plans)
+        call.launch(table, call.schedule.search)
+        return call
+
+    def decode(self, plans: Sequence[Plan], table: bytearray) -> None:
+        call = CudaSurvivors(self.device, plans)
+        call.launch(table, call.schedule.decode, rows_only=True)

@@ -1,0 +1,136 @@
+"""What one plan needs on the GPU: a route for each level, and its share of the scratch memory.
+
+`kernels/work.cuh` mirrors the constants and layouts here.
+"""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from boxsieve.core.job import Grouping, Method, Placement, Shape
+from boxsieve.core.plan import Plan
+
+STRIP = 256  # ranks on each side of a square of the wide route's mask
+WAVE = 64 * STRIP  # ranks that the wide route settles per pair of launches
+SELECT_TILE = 2048  # scores per block
+SELECT_ROWS = 32  # rows per block, with `best_class_only`
+PACK_TILE = 512  # output rows per block
+DECODE_TILE = 256  # boxes per block
+KEY_BYTES, BOX_BYTES, RANKED_BYTES, PICK_BYTES = 8, 48, 80, 8
+
+_NARROW_KEPT = 512  # the most boxes that one block keeps as quickly as the whole GPU would
+_WIDE_CLASSES = 8  # more classes than this keep the GPU busy with a block each
+_WIDE_MASK_BYTES = 2**30
+
+# Arrays are byte offsets within the plan's scratch. Slots count per group, but `survivor_slots` per image.
+SHARE = np.dtype(
+    [(name, "i8") for name in ("keys", "kept", "ranked", "masks", "class_counts", "picks", "survivors", "ranks")]
+    + [(name, "i4") for name in ("route", "groups", "first_group", "keys_per_row", "kept_slots", "ranked_slots")]
+    + [(name, "i4") for name in ("mask_squares", "counted_classes", "limit", "survivor_slots", "first_tie", "split")]
+)
+
+
+class Route(IntEnum):
+    NARROW = 0  # one block sorts and suppresses a group
+    WIDE = 1  # the whole GPU does
+    SOFT = 2
+
+
+def tiles(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def triangle(strips: int) -> int:
+    return strips * (strips + 1) // 2
+
+
+def aligned(size: int) -> int:
+    return tiles(size, 256) * 256
+
+
+class Footprint:
+    """A group holds the candidates of one level of one image, or of one class of it if `split`."""
+
+    def __init__(self, plan: Plan) -> None:
+        job, layout = plan.job, plan.layout
+        self.images, self.levels = job.images, len(job.levels)
+        self.rotated = job.decode.shape is not Shape.UPRIGHT
+        self.routes: set[Route] = set()
+        self.scratch_bytes = self.groups = self.select_tiles = self.wide_ranks = self.wide_kept = 0
+        self.image_limit = int(plan.rows["image_limit"][0])
+        shares = np.zeros(self.levels, SHARE)
+        if layout.placement is Placement.EVERY_BOX:  # needs nothing but its table row
+            self.images, self.shares = 0, shares.tobytes()
+            self.output_tiles = tiles(job.images * plan.pairs, DECODE_TILE)
+            return
+        output_rows = self.image_limit if layout.placement is Placement.TRIMMED else layout.capacity
+        self.output_tiles = tiles(output_rows, PACK_TILE)
+        self._survivors = self._ties = 0
+        for row, share in zip(plan.rows, shares, strict=True):
+            self._add_level(plan, row, share)
+        shares["survivor_slots"] = (shares["groups"] * shares["kept_slots"].astype(np.int64)).sum()
+        shares["survivors"] = self._reserve(self._survivors * KEY_BYTES)
+        shares["ranks"] = self._reserve(self._survivors * 4 * (layout.placement is Placement.AT_RANK))
+        self.shares = shares.tobytes()
+
+    def _add_level(self, plan: Plan, row: Any, share: Any) -> None:
+        select, suppress, images = plan.job.select, plan.job.suppress, self.images
+        rows, classes = int(row["level"]["rows"]), int(row["level"]["classes"])
+        top_k, class_limit = int(row["select"]["top_k"]), int(row["class_limit"])
+        method = Method(row["suppress"]["method"])
+        keys_per_row = min(classes, 1) if select.best_class_only else classes
+        soft = method in (Method.SOFT_LINEAR, Method.SOFT_GAUSSIAN)
+        # A top-k that cuts across classes needs them in one order. Boxes then carry their class as a label.
+        split = suppress.grouping is Grouping.CLASS and top_k == rows * keys_per_row
+        groups, keys_per_row = (classes, 1) if split else (1, keys_per_row)
+        ranks = min(rows * keys_per_row, top_k)
+        counts_classes = not split and classes > 1 and class_limit < min(rows, self.image_limit)
+        limit = min(self.image_limit, class_limit) if split or classes == 1 else self.image_limit
+        kept_slots = ranks if soft or counts_classes else min(ranks, limit)
+        squares = triangle(tiles(min(ranks, WAVE), STRIP)) if method is Method.GREEDY else 0
+        mask_bytes = images * groups * squares * STRIP * STRIP // 8
+        shares_rows = select.rows_end_to_end and images > 1
+
+        worth_wide = min(ranks, limit) > _NARROW_KEPT or ranks <= WAVE < rows * keys_per_row
+        fits_wide = groups <= _WIDE_CLASSES and mask_bytes <= _WIDE_MASK_BYTES and not shares_rows
+        wide = worth_wide and fits_wide and not soft and suppress.eta >= 1
+        route = Route.SOFT if soft else Route.WIDE if wide else Route.NARROW
+
+        all_rows = rows if shares_rows else images * rows
+        all_kept = groups * min(images * kept_slots, all_rows * keys_per_row)
+        values = {
+            "keys": self._reserve(groups * all_rows * keys_per_row * KEY_BYTES),
+            "kept": self._reserve(all_kept * BOX_BYTES * (method is not Method.NONE)),
+            "ranked": self._reserve(images * groups * ranks * RANKED_BYTES * wide),
+            "masks": self._reserve(mask_bytes * wide),
+            "class_counts": self._reserve(images * classes * 4 * counts_classes),
+            "picks": self._reserve(all_kept * PICK_BYTES * soft),
+            "route": route,
+            "groups": groups,
+            "first_group": self.groups,
+            "keys_per_row": keys_per_row,
+            "kept_slots": kept_slots,
+            "ranked_slots": ranks * wide,
+            "mask_squares": squares * wide,
+            "counted_classes": classes * counts_classes,
+            "limit": limit,
+            "first_tie": self._ties,
+            "split": split,
+        }
+        for name, value in values.items():
+            share[name] = value
+        self._survivors += all_kept
+        self._ties += rows * classes
+        self.groups += images * groups
+        self.routes.add(route)
+        if wide:
+            self.wide_ranks, self.wide_kept = max(self.wide_ranks, ranks), max(self.wide_kept, kept_slots)
+        usual_rows = min(rows, tiles(2 * all_rows, max(images, 1)))  # blocks loop over what the grid leaves
+        blocks = tiles(usual_rows, SELECT_ROWS) if select.best_class_only else tiles(usual_rows * classes, SELECT_TILE)
+        self.select_tiles = max(self.select_tiles, blocks)
+
+    def _reserve(self, size: int) -> int:
+        offset = self.scratch_bytes
+        self.scratch_bytes += aligned(size)
+        return offset

@@ -1,0 +1,53 @@
+"""One GPU with the kernels loaded, driven through CuPy's bindings on any library's stream."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from cupy import cuda
+from cupy.cuda import driver, runtime
+
+from boxsieve.cuda.compiler import cached_cubin
+from boxsieve.cuda.device import Launch
+from boxsieve.cuda.schedule import KERNEL_NAMES
+
+
+class Gpu:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._held_by_graphs: list[object] = []
+        self._module = cuda.Module()
+        with cuda.Device(index) as device:
+            self._module.load(cached_cubin(int(device.compute_capability)))
+            self._functions = {name: self._module.get_function(name).ptr for name in KERNEL_NAMES}
+
+    def launch(self, launches: Sequence[Launch], stream: int, needed: object) -> None:
+        """Queue kernels. Nothing reports a graph's end, so what a captured launch has `needed` is never freed."""
+        previous = runtime.getDevice()
+        runtime.setDevice(self.index)  # even if unchanged: it gives a new thread the context that the driver needs
+        try:
+            for name, grid_x, grid_y, threads, argument in launches:
+                pointer = ctypes.c_char_p(argument)
+                parameters = ctypes.addressof(pointer)
+                driver.launchKernel(self._functions[name], grid_x, grid_y, 1, threads, 1, 1, 0, stream, parameters, 0)
+            if stream != 0 and runtime.streamIsCapturing(stream):
+                self._held_by_graphs.append(needed)
+        finally:
+            if previous != self.index:
+                runtime.setDevice(previous)
+
+    def download(self, address: int, size: int, stream: int) -> np.ndarray:
+        data = np.empty(size, np.uint8)
+        if size:
+            with cuda.Device(self.index):
+                runtime.memcpyAsync(data.ctypes.data, address, size, runtime.memcpyDeviceToHost, stream)
+                runtime.streamSynchronize(stream)
+        return data
+
+    def synchronize(self, stream: int) -> None:
+        with cuda.Device(self.index):
+            runtime.streamSynchronize(stream)
+
+
+open_gpu = functools.cache(Gpu)

@@ -1,0 +1,26 @@
+// Copies a strided array into C order, for layouts that a view cannot express. A thread copies one element.
+
+#include "block.cuh"
+
+constexpr int COPY_THREADS = 256;
+constexpr int MAX_AXES = 64;
+
+struct Copy {
+  const char* source;
+  char* target;
+  i64 count;
+  int item_size, axes;
+  i64 shape[MAX_AXES], byte_strides[MAX_AXES];
+};
+
+extern "C" __global__ void __launch_bounds__(COPY_THREADS) copy_strided(const __grid_constant__ Copy copy) {
+  for (i64 index = i64(blockIdx.y) * COPY_THREADS + thread_index(); index < copy.count; index += gridDim.y * COPY_THREADS) {
+    i64 offset = 0, rest = index;
+    for (int axis = copy.axes - 1; axis >= 0; --axis) {
+      offset += rest % copy.shape[axis] * copy.byte_strides[axis];
+      rest /= copy.shape[axis];
+    }
+    // Byte by byte, since the source may not be aligned.
+    for (int byte = 0; byte < copy.item_size; ++byte) copy.target[index * copy.item_size + byte] = copy.source[offset + byte];
+  }
+}

@@ -1,0 +1,31 @@
+// Between a key, and a candidate's score, row and class.
+#pragma once
+
+#include "work.cuh"
+
+struct Pair {
+  int row, class_index;
+};
+
+// Maps float bits to an integer that falls as the float rises, and back.
+DEVICE u32 flip_order(u32 bits) { return bits >> 31 ? bits : bits ^ 0x7fffffffu; }
+
+DEVICE Key make_key(float score, int tie) {
+  const float positive_zero = score + 0.0f;  // -0 and 0 are a tie
+  return Key(flip_order(__float_as_uint(positive_zero))) << 32 | u32(tie);
+}
+
+DEVICE float score_of(Key key) { return __uint_as_float(flip_order(u32(key >> 32))); }
+DEVICE int tie_of(Key key) { return int(u32(key)); }
+
+DEVICE int make_tie(const Row& row, const Site& site, Pair pair) {
+  if (row.select.ties_by_class) return site.first_tie + pair.class_index * row.level.rows + pair.row;
+  return site.first_tie + pair.row * row.level.classes + pair.class_index;
+}
+
+DEVICE Pair pair_of(const Row& row, const Site& site, Key key) {
+  const bool by_class = row.select.ties_by_class;
+  const u32 index = tie_of(key) - site.first_tie, inner_size = by_class ? row.level.rows : row.level.classes;
+  const int outer = index / inner_size, inner = index % inner_size;
+  return by_class ? Pair{inner, outer} : Pair{outer, inner};
+}

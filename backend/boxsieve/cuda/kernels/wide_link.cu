@@ -1,0 +1,60 @@
+// The wide route, step 2, once per wave. A block compares one strip of the wave with one strip of earlier boxes:
+// of the same wave, or of those that earlier waves kept. A thread owns one box, and finds all that would suppress it.
+
+#include "greedy.cuh"
+#include "reach.cuh"
+#include "waves.cuh"
+
+template <bool ROTATED>
+DEVICE u32 suppressors_among(Overlap<ROTATED> overlap, const Box* others, u32 wanted, const Box& box) {
+  u32 found = 0;
+  for (u32 hits = wanted ? reached_among(box.reach, others) & wanted : 0; hits; hits &= hits - 1) {
+    if (overlap.suppresses(others[lowest_bit(hits)], box)) found |= hits & -hits;
+  }
+  return found;
+}
+
+template <bool ROTATED>
+DEVICE void link_wave(const Work& work) {
+  __shared__ Box others[STRIP];
+  const Group& group = work.groups[blockIdx.x];
+  if (group.route != Route::WIDE) return;
+  const Row& row = *group.site.row;
+  const int ranks = ranks_in_wave(group, row, work.first_rank), kept = group.progress.kept;
+  if (ranks <= 0 || row.suppress.method != Method::GREEDY) return;
+
+  const Overlap<ROTATED> overlap(row);
+  Ranked* const wave = group.ranked + work.first_rank;
+  const int strips = tiles(ranks, STRIP), squares = square_index(strips, 0);
+  for (int task = blockIdx.y; task < squares + strips * tiles(kept, STRIP); task += gridDim.y) {
+    const bool in_wave = task < squares;
+    const int strip = in_wave ? strip_of_square(task) : (task - squares) % strips;
+    const int other_strip = in_wave ? task - square_index(strip, 0) : (task - squares) / strips;
+    const int rank = strip * STRIP + thread_index(), other = other_strip * STRIP + thread_index();
+    const Box nothing{no_reach(), {}, 0};
+    const Box box = rank < ranks ? wave[rank].box : nothing;
+    const Box staged = other >= (in_wave ? ranks : kept) ? nothing : in_wave ? wave[other].box : group.kept[other];
+    __syncthreads();
+    others[thread_index()] = staged;
+    __syncthreads();
+
+    const int earlier = in_wave && other_strip == strip ? thread_index() : STRIP;
+    StripBits found;
+    u32 any = 0;
+#pragma unroll
+    for (int word = 0; word < STRIP / WARP; ++word) {
+      found.words[word] = suppressors_among(overlap, others + word * WARP, bits_below(earlier - word * WARP), box);
+      any |= found.words[word];
+    }
+    if (any && in_wave) {  // most of the mask is zero, and is neither written nor read
+      group.masks[task * STRIP + thread_index()] = found;
+      atomicOr(&wave[rank].links, 1ull << other_strip);
+    } else if (any) {
+      atomicOr(&wave[rank].dropped, 1u);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(STRIP) wide_link_upright(const Work work) { link_wave<false>(work); }
+
+extern "C" __global__ void __launch_bounds__(STRIP) wide_link_rotated(const Work work) { link_wave<true>(work); }

@@ -1,0 +1,58 @@
+// The wide route, step 3, once per wave. A block turns one group's mask into its kept boxes, a tile of ranks at a
+// time, until the limit is reached. A thread owns one rank of the tile, and reads only the squares that it links to.
+
+#include "waves.cuh"
+
+constexpr int SETTLE_THREADS = 512;
+constexpr int STRIPS_PER_TILE = SETTLE_THREADS / STRIP;
+
+DEVICE StripBits suppressors_in(const Group& group, int rank, int other_strip) {
+  return group.masks[square_index(rank / STRIP, other_strip) * STRIP + rank % STRIP];
+}
+
+DEVICE bool falls_to_earlier_tiles(const Group& group, int rank, u64 links, const StripBits* kept) {
+  u32 hits = 0;
+  for (; links && !hits; links &= links - 1) {
+    const int strip = __ffsll(links) - 1;
+    const StripBits suppressors = suppressors_in(group, rank, strip);
+#pragma unroll
+    for (int word = 0; word < STRIP / WARP; ++word) hits |= suppressors.words[word] & kept[strip].words[word];
+  }
+  return hits != 0;
+}
+
+extern "C" __global__ void __launch_bounds__(SETTLE_THREADS) wide_settle(const Work work) {
+  __shared__ Group group;
+  __shared__ StripBits kept_bits[WAVE / STRIP];
+  copy_together(&group, work.groups + blockIdx.x);
+  __syncthreads();
+  if (group.route != Route::WIDE) return;
+  const Row& row = shared_row(group.site.row);
+  const int ranks = ranks_in_wave(group, row, work.first_rank);
+  const bool has_next_wave = work.first_rank + WAVE < ranks_of(group, row);
+
+  Progress progress = group.progress;
+  for (int first = 0; first < ranks && progress.admitted < group.limit; first += SETTLE_THREADS) {
+    const int rank = first + thread_index(), first_strip = first / STRIP;
+    const Ranked& ranked = group.ranked[work.first_rank + min(rank, ranks - 1)];
+    const Key key = ranked.key;
+    const u64 links = rank < ranks ? ranked.links : 0;
+    bool open = rank < ranks && !ranked.dropped;
+
+    u32 rivals[SETTLE_THREADS / WARP];
+#pragma unroll
+    for (int i = 0; i < STRIPS_PER_TILE; ++i) {
+      const StripBits bits = links >> (first_strip + i) & 1 ? suppressors_in(group, rank, first_strip + i) : StripBits{};
+#pragma unroll
+      for (int word = 0; word < STRIP / WARP; ++word) rivals[i * (STRIP / WARP) + word] = bits.words[word];
+    }
+    open = open && !falls_to_earlier_tiles(group, rank, links & ((1ull << first_strip) - 1), kept_bits);
+    const bool kept = settle_tile<SETTLE_THREADS>(open, rivals, [](int) { return true; });
+
+    const u32 kept_in_warp = __ballot_sync(ALL_LANES, kept);
+    if (lane_index() == 0) kept_bits[rank / STRIP].words[rank % STRIP / WARP] = kept_in_warp;
+    const int slot = admit_tile<SETTLE_THREADS>(group, row, kept, key, work.first_rank + rank, progress);
+    if (slot >= 0 && has_next_wave) group.kept[slot] = ranked.box;
+  }
+  if (thread_index() == 0) work.groups[blockIdx.x].progress = progress;
+}

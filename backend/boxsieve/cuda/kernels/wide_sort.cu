@@ -1,0 +1,30 @@
+// The wide route, step 1. A block finds, sorts and decodes one tile of a group's ranks; a thread writes one rank.
+// Each block reads the whole list for itself, so no block waits for another.
+
+#include "greedy.cuh"
+#include "ranking.cuh"
+#include "reach.cuh"
+
+constexpr int SORT_THREADS = 1024;
+
+extern "C" __global__ void __launch_bounds__(SORT_THREADS) wide_sort(const Work work) {
+  __shared__ Group group;
+  copy_together(&group, work.groups + blockIdx.x);
+  __syncthreads();
+  if (group.route != Route::WIDE) return;
+  const Row& row = shared_row(group.site.row);
+  if (blockIdx.y == 0) count_selected(group, row);
+
+  const KeyList<> list{group.keys, group.candidates, group.candidates, {}};
+  const int ranks = ranks_of(group, row);
+  for (int first = blockIdx.y * SORT_THREADS; first < ranks; first += gridDim.y * SORT_THREADS) {
+    const int count = min(ranks - first, SORT_THREADS);
+    const SortedRun run = sort_ranks<SORT_THREADS, 2 * SORT_THREADS>(list, first, count);
+    if (thread_index() >= count) continue;
+    Ranked ranked;
+    ranked.key = run.keys[thread_index()];
+    ranked.links = 0;
+    ranked.dropped = !load_box<true>(row, group.site, ranked.key, image_info(row.decode, group.site.image), ranked.box);
+    group.ranked[first + thread_index()] = ranked;
+  }
+}

@@ -1,0 +1,125 @@
+// What the kernels of one call hand each other through the scratch memory. footprint.py and schedule.py size it.
+#pragma once
+
+#include "table.cuh"
+
+constexpr int STRIP = 256;
+constexpr int WAVE = 64 * STRIP;
+constexpr int SELECT_TILE = 2048;
+constexpr int SELECT_ROWS = 32;
+constexpr int PACK_TILE = 512;
+
+// A candidate as one number that sorts best first: its score above, and its tie-break index below.
+// No two keys of an image are equal, so the order in which blocks append them never shows in a result.
+using Key = u64;
+constexpr Key NO_KEY = ~0ull;
+
+enum class Route : int { NARROW, WIDE, SOFT };
+
+struct alignas(16) Rectangle {
+  float x1, y1, x2, y2;
+};
+
+// A box as suppression sees it.
+struct Box {
+  Rectangle reach;  // two boxes whose reaches do not meet cannot suppress each other
+  float values[6];  // x1, y1, x2, y2, area; or if rotated x, y, w, h, sin, cos
+  i64 label;        // boxes with different labels never suppress each other
+};
+
+// The wide route's record of one rank.
+struct Ranked {
+  Box box;
+  Key key;
+  u64 links;    // a bit for each strip of its wave that holds a box which would suppress it
+  u32 dropped;  // by decoding, or by a box that an earlier wave kept
+};
+
+// A bit for each box of a strip.
+struct alignas(16) StripBits {
+  u32 words[STRIP / WARP];
+};
+
+// A soft-NMS survivor.
+struct Pick {
+  float score;
+  int row;
+};
+
+// One level of one image.
+struct Site {
+  const Row* row;
+  int image, first_row, rows;  // the rows that take part
+  int first_tie;               // the tie-break index of its first pair
+};
+
+struct Progress {
+  int kept;      // boxes that suppress later ones
+  int admitted;  // those of them that the per-class limit lets through
+};
+
+struct Segment;
+
+struct Image {
+  int survivors, selected;  // atomic counters, which the host reads
+  const Segment* segments;  // one per level
+  const Row* row;
+  Key* keys;   // of the survivors; each group appends its own in order
+  int* ranks;  // of the same, for Placement::AT_RANK
+  int number;  // within its job, whose images are adjacent
+};
+
+// Candidates that share one score order: those of a segment, or of one of its classes.
+struct Group {
+  Site site;
+  Image* image;
+  Key* keys;
+  Box* kept;
+  Ranked* ranked;
+  StripBits* masks;   // the lower triangle of one wave, as squares of STRIP entries
+  int* class_counts;  // null unless several classes share the group and each has a limit
+  Pick* picks;
+  Route route;
+  int class_index, kept_slots, limit;
+  int candidates;     // atomic counter
+  Progress progress;  // between waves
+};
+
+struct Segment {
+  Site site;
+  Group* groups;
+  Key* keys;  // the groups' lists, `slots` apart
+  int slots;
+  bool split;  // a group per class
+};
+
+// The argument of most kernels.
+struct Work {
+  Image* images;
+  Segment* segments;
+  Group* groups;
+  Row* rows;
+  int first_rank;  // of the wave
+};
+
+// What the host tells `set_up` about each table row: see footprint.py.
+struct Share {
+  i64 keys, kept, ranked, masks, class_counts, picks, survivors, ranks;
+  Route route;
+  int groups, first_group, keys_per_row, kept_slots, ranked_slots;
+  int mask_squares, counted_classes, limit, survivor_slots, first_tie, split;
+};
+
+// Where a job starts, among the jobs of a call.
+struct Origin {
+  i64 scratch;
+  int first_group, first_segment, first_image;
+};
+
+// Rows are read all over a kernel, so each block keeps its own in shared memory. Holds a barrier.
+DEVICE const Row& shared_row(const Row* source) {
+  __shared__ Row row;
+  copy_together(&row, source);
+  __syncthreads();
+  return row;
+}

@@ -1,0 +1,151 @@
+"""Where a call on a GPU runs: a device, and the engine that launches on it."""
+
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from boxsieve.core.engine import Array, Engine
+from boxsieve.core.errors import import_extra
+from boxsieve.core.operand import NeedsCopy
+from boxsieve.cuda.device import Device, Strided, packed_strides
+from boxsieve.cuda.dlpack import borrow
+from boxsieve.cuda.engine import CudaEngine
+from boxsieve.cuda.schedule import copy_launch
+
+_DLPACK_CUDA = (2, 13)  # device, managed
+
+
+class CudaSpace:
+    """Arrays of the device's own library are used as they are. All others become `Strided`."""
+
+    is_host = False
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.engine: Engine = CudaEngine(device)
+        self.empty, self.synchronize = device.empty, device.synchronize
+
+    def adopt(self, array: Array) -> Array:
+        device = self.device
+        if device.owns(array) or type(array) is Strided:
+            return array
+        if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
+            host = np.asarray(array)
+            return self._upload(host.astype(host.dtype.newbyteorder("="), copy=False), host.dtype.name)
+        device_type, index = array.__dlpack_device__()
+        if device_type not in _DLPACK_CUDA:
+            borrowed = borrow(array, None)
+            return self._upload(_host_items(borrowed), borrowed.dtype)
+        if index != device.index:
+            raise ValueError(f"expected all arrays on one GPU, got some on GPU {device.index} and some on GPU {index}")
+        return borrow(array, device.stream())
+
+    def constant(self, values: np.ndarray) -> Array:
+        """Upload values that a plan keeps. It waits, because later calls may come on other streams."""
+        array = self.adopt(values)
+        self.synchronize()
+        return array
+
+    def inspect(self, array: Array) -> tuple[Hashable, int]:
+        if type(array) is Strided:
+            return array[1:4], array.address
+        return self.device.inspect(array)
+
+    def describe(self, array: Array) -> tuple[tuple[int, ...], tuple[int, ...], str]:
+        _, shape, byte_strides, dtype, item_size, _ = self._strided(array)
+        item_size = max(item_size, 1)  # types of no size are refused by name
+        if any(stride % item_size for stride in byte_strides):
+            raise NeedsCopy
+        return shape, tuple(stride // item_size for stride in byte_strides), dtype
+
+    def contiguous(self, array: Array) -> Strided:
+        source = self._strided(array)
+        strides = packed_strides(source.shape, source.item_size)
+        if source.byte_strides == strides:
+            return source
+        owner, address = self.device.allocate(math.prod(source.shape) * source.item_size)
+        self.device.launch((copy_launch(source, address),), owner)
+        return source._replace(address=address, byte_strides=strides, owner=owner)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        packed = self.contiguous(array)
+        data = self.device.download(packed.address, math.prod(packed.shape) * packed.item_size)
+        if packed.dtype == "bfloat16":
+            return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(packed.shape)
+        return data.view(packed.dtype).reshape(packed.shape)
+
+    def _strided(self, array: Array) -> Strided:
+        return array if type(array) is Strided else self.device.strided(array)
+
+    def _upload(self, host: np.ndarray, dtype: str) -> Strided:
+        if host.dtype.kind not in "fiuV":  # nothing to copy: the operator refuses the type, and names the argument
+            return Strided(0, host.shape, packed_strides(host.shape, 1), dtype, 1, None)
+        owner, address = self.device.upload(np.ascontiguousarray(host).reshape(-1).view(np.uint8))
+        return Strided(address, host.shape, packed_strides(host.shape, host.itemsize), dtype, host.itemsize, owner)
+
+
+def _host_items(array: Strided) -> np.ndarray:
+    """View host memory as opaque items, since NumPy lacks some types."""
+    dtype = np.dtype((np.void, array.item_size))
+    if 0 in array.shape:
+        return np.empty(array.shape, dtype)
+    first = np.frombuffer((ctypes.c_char * array.item_size).from_address(array.address), dtype)
+    return np.lib.stride_tricks.as_strided(first, array.shape, array.byte_strides)
+
+
+@functools.cache
+def cupy_space(index: int) -> CudaSpace:
+    import_extra("cupy", "cuda13")
+    from boxsieve.cuda.cupy_device import CupyDevice
+
+    return CudaSpace(CupyDevice(index))
+
+
+@functools.cache
+def torch_space(index: int) -> CudaSpace:
+    import_extra("cupy", "cuda13")
+    from boxsieve.cuda.torch_device import TorchDevice
+
+    return CudaSpace(TorchDevice(index))
+
+
+def use_gpu(index: int) -> CudaSpace:
+    space = cupy_space(index)
+    import_extra("cupy", "cuda13").cuda.Device(index).use()
+    return space
+
+
+def device_space(device_id: int) -> CudaSpace:
+    """Return a GPU's CuPy space, with its kernels loaded.
+
+    The GPU becomes the thread's current one, so that a server's instance never opens a context on another.
+    """
+    return use_gpu(device_id)
+
+
+# The space of an array, by its type. Devices other than CuPy's and torch's add their own.
+SPACE_FINDERS: dict[type, Callable[[Array], CudaSpace]] = {}
+
+
+def cuda_space_of(array: Array) -> CudaSpace:
+    finder = SPACE_FINDERS.get(type(array))
+    if finder is None:
+        finder = SPACE_FINDERS[type(array)] = _finder_for(array)
+    return finder(array)
+
+
+def dlpack_space(array: Array) -> CudaSpace:
+    return cupy_space(int(array.__dlpack_device__()[1]))
+
+
+def _finder_for(array: Array) -> Callable[[Array], CudaSpace]:
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return lambda tensor: torch_space(tensor.get_device())
+    if cupy is not None and isinstance(array, cupy.ndarray):
+        return lambda array: cupy_space(array.data.device_id)
+    return lambda array: dlpack_space(array)  # looked up on each call, so that an emulator can stand in

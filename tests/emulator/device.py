@@ -1,0 +1,118 @@
+"""A device whose memory is NumPy's and whose kernels run on fibres."""
+
+import ctypes
+import functools
+import os
+import threading
+
+import numpy as np
+
+from boxsieve.cuda.compiler import KERNELS
+from boxsieve.cuda.device import Strided
+from tests.emulator.build import build
+
+_one_kernel_at_a_time = threading.Lock()
+_POISONS = (0xA5, 0xFF, 0x00, 0x7F)  # a negative number, NaN, a plausible start value, a huge number
+
+
+class EmulatorError(RuntimeError):
+    """A launch that a GPU would refuse, or that could hang one."""
+
+
+class EmulatedArray:
+    """Device memory: NumPy cannot read it by accident. bfloat16 is stored as uint16."""
+
+    def __init__(self, memory, device_id=0, type_name=None):
+        self.memory, self.device_id = memory, device_id
+        self.shape, self.ndim, self.dtype = memory.shape, memory.ndim, memory.dtype
+        self.type_name = type_name or memory.dtype.name
+
+    def __getitem__(self, index):
+        return EmulatedArray(self.memory[index], self.device_id, self.type_name)
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("an emulated array is on the device: download it")
+
+    def __dlpack_device__(self):
+        return 2, self.device_id
+
+    def __dlpack__(self, *, stream=None):
+        assert stream != 0, "DLPack forbids stream 0"
+        return self.memory.__dlpack__()
+
+
+@functools.cache
+def _launcher(folder):
+    launch = ctypes.CDLL(str(build(folder, sanitize="BOXSIEVE_EMULATOR_SANITIZE" in os.environ))).launch
+    size = ctypes.c_size_t
+    launch.argtypes = [ctypes.c_char_p, size, size, size, ctypes.c_char_p, size, ctypes.c_uint, ctypes.c_int]
+    launch.restype = ctypes.c_char_p
+    return launch
+
+
+class EmulatedDevice:
+    """`seed` sets the order of blocks, warps and lanes, and the poison in fresh memory. Seed 0 is index order.
+
+    `launches` lists the kernels' names and grids, and `waits` counts host synchronisations.
+    An allocation above `memory_limit` bytes fails.
+    """
+
+    def __init__(self, index=0, kernels=KERNELS):
+        self.index, self.kernels = index, kernels
+        self.seed = int(os.environ.get("BOXSIEVE_EMULATOR_SEED", 1))
+        self.memory_limit = 2**34
+        self.reset_counts()
+
+    def reset_counts(self):
+        self.launches, self.waits, self.uploads, self.largest_allocation = [], 0, 0, 0
+
+    def owns(self, array):
+        return type(array) is EmulatedArray and array.device_id == self.index
+
+    def inspect(self, array):
+        return (array.shape, array.memory.strides, array.type_name), self.strided(array).address
+
+    def strided(self, array):
+        memory = array.memory
+        address = memory.ctypes.data if memory.size else 0  # as CuPy and torch do
+        return Strided(address, memory.shape, memory.strides, array.type_name, memory.itemsize, array)
+
+    def stream(self):
+        return 0
+
+    def empty(self, shape, dtype):
+        item_type = np.dtype(dtype.name.lower())
+        memory, address = self.allocate(int(np.prod(shape, dtype=np.int64)) * item_type.itemsize)
+        return EmulatedArray(memory.view(item_type).reshape(shape), self.index), address
+
+    def allocate(self, size):
+        if size > self.memory_limit:
+            raise MemoryError(f"the emulated GPU cannot allocate {size:,} bytes")
+        self.largest_allocation = max(self.largest_allocation, size)
+        memory = np.full(size, self._poison(), np.uint8)
+        return memory, memory.ctypes.data if size else 0
+
+    def upload(self, data):
+        self.uploads += 1
+        memory, address = self.allocate(data.size)
+        memory[:] = data
+        return memory, address
+
+    def download(self, address, size):
+        self.waits += 1
+        return np.frombuffer(ctypes.string_at(address, size), np.uint8).copy()
+
+    def launch(self, launches, scratch=None, constants=None):
+        for name, grid_x, grid_y, threads, argument in launches:
+            self.launches.append((name, grid_x, grid_y))
+            with _one_kernel_at_a_time:
+                run = _launcher(self.kernels)
+                error = run(name.encode(), grid_x, grid_y, threads, argument, len(argument), self.seed, self._poison())
+            if error:
+                raise EmulatorError(f"{name}: {error.decode()}")
+
+    def synchronize(self):
+        self.waits += 1
+
+    def _poison(self):
+        return _POISONS[(self.seed - 1) % len(_POISONS)]
