@@ -30,6 +30,9 @@ class EmulatedArray:
     def __getitem__(self, index):
         return EmulatedArray(self.memory[index], self.device_id, self.type_name)
 
+    def reshape(self, *shape):
+        return EmulatedArray(self.memory.reshape(*shape), self.device_id, self.type_name)
+
     def __array__(self, *args, **kwargs):
         raise TypeError("an emulated array is on the device: download it")
 

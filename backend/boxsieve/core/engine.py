@@ -51,6 +51,9 @@ class Space(Protocol):
     def adopt(self, array: Array) -> Array:
         """Return the array as one of this space: itself, a DLPack view of it, or an upload."""
 
+    def constant(self, values: np.ndarray) -> Array:
+        """Adopt values that a plan keeps. They are ready for later calls on any stream."""
+
     def inspect(self, array: Array) -> tuple[Hashable, int]:
         """Return a key that stands for shape, strides and type, and the address. Runs on every call."""
 

@@ -23,6 +23,9 @@ class NumpySpace:
             array = array.detach()
         return np.from_dlpack(array) if hasattr(array, "__dlpack__") else np.asarray(array)
 
+    def constant(self, values: np.ndarray) -> Array:
+        return self.adopt(values)
+
     def inspect(self, array: Array) -> tuple[Hashable, int]:
         try:
             address = address_of(array)
@@ -65,6 +68,9 @@ class TorchHostSpace:
         if isinstance(array, self._torch.Tensor):
             return array
         return self._torch.from_numpy(np.array(NUMPY.adopt(array)))  # a copy: torch takes no read-only array
+
+    def constant(self, values: np.ndarray) -> Array:
+        return self.adopt(values)
 
     def inspect(self, array: Array) -> tuple[Hashable, int]:
         return (array.shape, array.stride(), array.dtype), array.data_ptr()

@@ -1,5 +1,6 @@
 """The CUDA engine's Python side: one allocation and a few launches per call. Counts stay on the device."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -49,16 +50,17 @@ class CudaSurvivors:
         self._device.launch(launches, (self._scratch, upload), self._plans)
 
     def total(self) -> int:
-        (plan,) = self._plans
-        counts = np.minimum(self._images()["survivors"], _footprint(plan).image_limit)
-        return int(np.maximum(counts, int(plan.layout.placeholder)).sum(dtype=np.int64))
+        bounds = [(plan.layout.placeholder, _footprint(plan).image_limit) for plan in self._plans]
+        least, most = np.repeat(bounds, [plan.job.images for plan in self._plans], axis=0).T
+        return int(np.maximum(np.minimum(self._images["survivors"], most), least).sum())
 
     def candidates(self) -> int:
-        return int(self._images()["selected"].sum(dtype=np.int64))
+        return int(self._images["selected"].sum(dtype=np.int64))
 
     def pack(self, table: bytearray) -> None:
         self.launch(table, self.schedule.pack, rows_only=True)
 
+    @functools.cached_property
     def _images(self) -> np.ndarray:
         return self._device.download(self._address, self.schedule.images * IMAGE.itemsize).view(IMAGE)
 

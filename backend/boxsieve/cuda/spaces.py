@@ -5,6 +5,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,18 @@ from boxsieve.cuda.schedule import copy_launch
 _DLPACK_CUDA = (2, 13)  # device, managed
 
 
+class Adopted(NamedTuple):
+    """GPU memory that is not an array of the space's own library. Operators take it like one."""
+
+    strided: Strided
+    space: "CudaSpace"
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA[0], self.space.device.index
+
+
 class CudaSpace:
-    """Arrays of the device's own library are used as they are. All others become `Strided`."""
+    """Arrays of the device's own library are used as they are. All others become `Adopted`."""
 
     is_host = False
 
@@ -31,7 +42,7 @@ class CudaSpace:
 
     def adopt(self, array: Array) -> Array:
         device = self.device
-        if device.owns(array) or type(array) is Strided:
+        if device.owns(array):
             return array
         if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
             host = np.asarray(array)
@@ -42,17 +53,17 @@ class CudaSpace:
             return self._upload(_host_items(borrowed), borrowed.dtype)
         if index != device.index:
             raise ValueError(f"expected all arrays on one GPU, got some on GPU {device.index} and some on GPU {index}")
-        return borrow(array, device.stream())
+        return array if type(array) is Adopted else Adopted(borrow(array, device.stream()), self)
 
     def constant(self, values: np.ndarray) -> Array:
-        """Upload values that a plan keeps. It waits, because later calls may come on other streams."""
         array = self.adopt(values)
-        self.synchronize()
+        self.synchronize()  # later calls may come on other streams
         return array
 
     def inspect(self, array: Array) -> tuple[Hashable, int]:
-        if type(array) is Strided:
-            return array[1:4], array.address
+        if type(array) is Adopted:
+            address, shape, strides, dtype, _, _ = array.strided
+            return (shape, strides, dtype), address
         return self.device.inspect(array)
 
     def describe(self, array: Array) -> tuple[tuple[int, ...], tuple[int, ...], str]:
@@ -62,30 +73,31 @@ class CudaSpace:
             raise NeedsCopy
         return shape, tuple(stride // item_size for stride in byte_strides), dtype
 
-    def contiguous(self, array: Array) -> Strided:
+    def contiguous(self, array: Array) -> Array:
         source = self._strided(array)
         strides = packed_strides(source.shape, source.item_size)
         if source.byte_strides == strides:
-            return source
+            return array
         owner, address = self.device.allocate(math.prod(source.shape) * source.item_size)
         self.device.launch((copy_launch(source, address),), owner)
-        return source._replace(address=address, byte_strides=strides, owner=owner)
+        return Adopted(source._replace(address=address, byte_strides=strides, owner=owner), self)
 
     def to_numpy(self, array: Array) -> np.ndarray:
-        packed = self.contiguous(array)
+        packed = self._strided(self.contiguous(array))
         data = self.device.download(packed.address, math.prod(packed.shape) * packed.item_size)
         if packed.dtype == "bfloat16":
             return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(packed.shape)
         return data.view(packed.dtype).reshape(packed.shape)
 
     def _strided(self, array: Array) -> Strided:
-        return array if type(array) is Strided else self.device.strided(array)
+        return array.strided if type(array) is Adopted else self.device.strided(array)
 
-    def _upload(self, host: np.ndarray, dtype: str) -> Strided:
+    def _upload(self, host: np.ndarray, dtype: str) -> Adopted:
         if host.dtype.kind not in "fiuV":  # nothing to copy: the operator refuses the type, and names the argument
-            return Strided(0, host.shape, packed_strides(host.shape, 1), dtype, 1, None)
+            return Adopted(Strided(0, host.shape, packed_strides(host.shape, 1), dtype, 1, None), self)
         owner, address = self.device.upload(np.ascontiguousarray(host).reshape(-1).view(np.uint8))
-        return Strided(address, host.shape, packed_strides(host.shape, host.itemsize), dtype, host.itemsize, owner)
+        strides = packed_strides(host.shape, host.itemsize)
+        return Adopted(Strided(address, host.shape, strides, dtype, host.itemsize, owner), self)
 
 
 def _host_items(array: Strided) -> np.ndarray:
@@ -128,7 +140,7 @@ def device_space(device_id: int) -> CudaSpace:
 
 
 # The space of an array, by its type. Devices other than CuPy's and torch's add their own.
-SPACE_FINDERS: dict[type, Callable[[Array], CudaSpace]] = {}
+SPACE_FINDERS: dict[type, Callable[[Array], CudaSpace]] = {Adopted: lambda array: array.space}
 
 
 def cuda_space_of(array: Array) -> CudaSpace:

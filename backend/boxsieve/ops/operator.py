@@ -6,6 +6,7 @@ as an `Operand`, so its checks and its plan are paid once per combination of sha
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
@@ -69,6 +70,10 @@ class Operator(Generic[P]):
             arguments = dict(zip(self._positional, args, strict=False), **kwargs)
             if len(arguments) != len(args) + len(kwargs) or not _OUTPUT_TENSORS.isdisjoint(kwargs):
                 self.describe(*args, **kwargs)  # raises Python's own TypeError
+            if _torch_is_tracing(arguments):
+                from boxsieve.torch.custom_ops import call_custom_op
+
+                return call_custom_op(self.name, padded, result, arguments)
             return run_alone(self.prepare(arguments, padded=padded))
 
         function.__signature__ = self.signature.replace(return_annotation=result)  # type: ignore[attr-defined]
@@ -120,7 +125,7 @@ class Operator(Generic[P]):
                 unchecked.append((arrays[operand.source], check))
         if plan.constants:
             if space not in plan.cache:
-                plan.cache[space] = [space.adopt(values) for values in plan.constants]
+                plan.cache[space] = [space.constant(values) for values in plan.constants]
             addresses += [space.inspect(array)[1] for array in plan.cache[space]]
         return Call(plan, space, plan.bind_inputs(addresses), arrays, unchecked)
 
@@ -197,6 +202,14 @@ def freeze(name: str, value: Any) -> Hashable:
     if value is None or isinstance(value, int | float | str):
         return value
     raise TypeError(f"{name}: expected a number, a string or a sequence, got {type(value).__name__}")
+
+
+def _torch_is_tracing(arguments: Mapping[str, Any]) -> bool:
+    """A tracer cannot follow raw addresses, so it is shown a custom op instead."""
+    torch = sys.modules.get("torch")
+    if torch is None or not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        return False
+    return any(isinstance(value, torch.Tensor) for value in arguments.values())  # the flag is not per thread
 
 
 def run_alone(call: Call) -> Any:
