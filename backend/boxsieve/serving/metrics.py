@@ -1,5 +1,6 @@
 """Prometheus metrics, published through Triton's metrics port."""
 
+import os
 import threading
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -45,7 +46,8 @@ class Publisher:
             )
             for total in fields(Totals)
         }
-        labels = {"model": config.name, "version": config.version}
+        # Processes must not share a series: Triton frees it when the first one ends, and crashes on the next update.
+        labels = {"model": config.name, "version": config.version, "process": str(os.getpid())}
         self._metrics = {name: family.Metric(labels=labels) for name, family in self._families.items()}
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="boxsieve-metrics", daemon=True)

@@ -1,5 +1,6 @@
 """An operator with the settings of one model. Whatever is wrong with a config is found here, at load."""
 
+import re
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -66,7 +67,10 @@ class OperatorModel:
     def prepare(self, request: Request, space: Space) -> Call:
         """Check a request against the operator and the limits. Raises ValueError or TypeError to refuse it."""
         overrides = None if self._ignores_request_parameters else read_overrides(request.parameters)
-        return self._limited.prepare(self._arguments(request.tensors, space), overrides=overrides, space=space)
+        try:
+            return self._limited.prepare(self._arguments(request.tensors, space), overrides=overrides, space=space)
+        except ValueError as error:
+            raise ValueError(self._in_served_terms(str(error))) from None
 
     def sample_call(self, space: Space) -> Call:
         """Return a call on two tiny images, which proves the keywords and reaches the kernels that they need."""
@@ -85,6 +89,13 @@ class OperatorModel:
             raise ValueError(f"parameter '{limit}': expected it to apply, but an IoU threshold of 0 turns it off")
         self._limits.check_outputs(f"parameter '{limit or 'operator'}': even a tiny image has", job, call.plan.layout)
         return call
+
+    def _in_served_terms(self, refusal: str) -> str:
+        """The operator may blame a keyword for not fitting the arrays, but a client can only change those."""
+        if refusal.partition(":")[0] in self._keywords:
+            inputs = " and ".join(name for name in self._config.inputs if name in self.bulk_inputs)
+            return f"{inputs}: the sizes do not fit the model's parameter {refusal}"
+        return re.sub(r"^(scores|bbox_deltas)\[(\d+)\]", r"\1_\2", refusal)
 
     def _arguments(self, tensors: Mapping[str, Array], space: Space) -> dict[str, Any]:
         if space not in self._fixed_arguments:
