@@ -1,0 +1,90 @@
+"""Send mixed requests to the operator models, a tenth of them malformed. Check every answer, and memory.
+
+It starts its own Triton on loopback. It needs the `server` extra, and exits with 1 if anything is wrong.
+"""
+
+import argparse
+import collections
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from boxsieve.serving.server import Server
+from tests.serving.live import Client, memory_bytes, processes
+from tests.serving.traffic import MODELS, Request, expected_answer, malformed_request, random_request
+
+IN_FLIGHT = 32
+MALFORMED_SHARE = 0.1
+SAMPLES = 10
+ALLOWED_GROWTH = 0.02  # over the second half; in the first, caches and pools fill
+
+
+def traffic(count: int, rng: np.random.Generator) -> Iterator[tuple[Request, list[str] | None]]:
+    """Yield requests, and with a malformed one the names that its refusal may give."""
+    model = MODELS[0]
+    for _ in range(count):
+        if rng.random() < 0.2:  # runs of requests to one model, so that batches form
+            model = MODELS[rng.integers(len(MODELS))]
+        yield malformed_request(model, rng) if rng.random() < MALFORMED_SHARE else (random_request(model, rng), None)
+
+
+def fault_of(request: Request, names: list[str] | None, answer: Any) -> str | None:
+    error = answer.exception()
+    if names is not None:
+        refused = (
+            error and error.status() == "StatusCode.INVALID_ARGUMENT" and any(name in str(error) for name in names)
+        )
+        return None if refused else f"expected a refusal that names one of {names}, got {error or 'an answer'}"
+    if error:
+        return str(error)
+    outputs = answer.result()
+    wrong = [name for name, array in expected_answer(request).items() if not np.array_equal(outputs[name], array)]
+    return f"wrong {', '.join(wrong)}" if wrong else None
+
+
+def memory_in_use(server: Server) -> int:
+    """Add up the private and shared memory of Triton and its models, leaving out mapped files."""
+    return sum(memory_bytes(pid, field) for pid in processes(server.pid) for field in ("RssAnon", "RssShmem"))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    count = arguments.requests
+    if count < SAMPLES:
+        parser.error(f"--requests: expected at least {SAMPLES}")
+    pending: collections.deque[tuple[Request, list[str] | None, Any]] = collections.deque()
+    memory, malformed, faults = [], 0, 0
+
+    with Server() as server, Client(server.grpc_url) as client:
+        started, requests = time.monotonic(), traffic(count, np.random.default_rng(arguments.seed))
+        for sent, (request, names) in enumerate(tqdm(requests, total=count, disable=None), 1):
+            pending.append((request, names, client.send(*request)))
+            malformed += names is not None
+            while len(pending) > (IN_FLIGHT if sent < count else 0):
+                oldest = pending.popleft()
+                if fault := fault_of(*oldest):
+                    faults += 1
+                    tqdm.write(f"{oldest[0].model}: {fault}")
+            if sent * SAMPLES // count > len(memory):
+                memory.append(memory_in_use(server))
+        seconds = time.monotonic() - started
+
+    growth = memory[-1] / memory[SAMPLES // 2 - 1] - 1
+    print(f"{count:,} requests in {seconds:.0f} s, {malformed:,} malformed, {faults:,} answered wrongly")
+    print("memory in MB after each tenth:", *(round(size / 1e6) for size in memory))
+    print(f"growth over the second half: {growth:.2%} (allowed: {ALLOWED_GROWTH:.0%})")
+    return int(faults > 0 or growth > ALLOWED_GROWTH)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

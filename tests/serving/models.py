@@ -1,0 +1,79 @@
+"""Models that the tests load beside the stock ones."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from boxsieve.serving.config_text import parameter_text, write_model
+from boxsieve.serving.metrics import Totals
+from boxsieve.serving.model_config import ModelConfig, TensorConfig
+from boxsieve.serving.operator_config import operator_config
+from boxsieve.serving.operator_step import OperatorStep
+from tests.serving.live import PATIENCE, wait_for
+
+
+def build_step(config, device_id=None, totals=None, warn=print):
+    """Load an operator model in this process."""
+    inputs, outputs = (
+        {
+            each["name"]: TensorConfig(each["data_type"], tuple(each["dims"]), bool(each.get("optional")))
+            for each in side
+        }
+        for side in (config["input"], config["output"])
+    )
+    parameters = {name: parameter_text(value) for name, value in config["parameters"].items()}
+    model_config = ModelConfig(config["name"], parameters, inputs, outputs, device_id=device_id)
+    return OperatorStep(model_config, totals or Totals(), warn)
+
+
+def always_batching(config, size):
+    """Make Triton wait until it has `size` images, so that what is merged does not depend on timing."""
+    batching = {"preferred_batch_size": [size], "max_queue_delay_microseconds": PATIENCE * 10**6}
+    return config | {"max_batch_size": size, "dynamic_batching": batching}
+
+
+class Gate:
+    """A model with the given config, whose instance can be kept busy for as long as a test needs."""
+
+    def __init__(self, repository, config):
+        self._folder = write_model(repository, config | {"backend": "python"})
+        shutil.copy(Path(__file__).with_name("gated_model.py"), self._folder / "1" / "model.py")
+
+    @contextlib.contextmanager
+    def closed(self):
+        (self._folder / "reached").unlink(missing_ok=True)
+        (self._folder / "closed").touch()
+        try:
+            yield
+        finally:
+            (self._folder / "closed").unlink()
+
+    def wait_until_reached(self):
+        wait_for((self._folder / "reached").exists)
+
+
+def two_step_ensemble(name, first, second):
+    """Chain two `efficient_nms` models: the second scores the boxes that the first keeps by `second_scores`."""
+    config = operator_config(name, "efficient_nms")
+    boxes, scores = ({key: each[key] for key in ("name", "data_type", "dims")} for each in config["input"][:2])
+    steps = [
+        (first, {"boxes": "boxes", "scores": "scores"}, {"detection_boxes": "kept", "num_detections": "first_count"}),
+        (
+            second,
+            {"boxes": "kept", "scores": "second_scores"},
+            {each["name"]: each["name"] for each in config["output"]},
+        ),
+    ]
+    return {
+        "name": name,
+        "platform": "ensemble",
+        "max_batch_size": config["max_batch_size"],
+        "input": [boxes, scores, scores | {"name": "second_scores"}],
+        "output": [*config["output"], config["output"][0] | {"name": "first_count"}],
+        "ensemble_scheduling": {
+            "step": [
+                {"model_name": model, "model_version": -1, "input_map": inputs, "output_map": outputs}
+                for model, inputs, outputs in steps
+            ]
+        },
+    }

@@ -1,0 +1,177 @@
+"""Starting and stopping Triton: `Server` and `boxsieve serve`."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.serving.config_text import write_model
+from boxsieve.serving.installation import set_up_triton
+from boxsieve.serving.operator_config import operator_config
+from boxsieve.serving.probes import fetch
+from boxsieve.serving.scheduling import scheduling
+from boxsieve.serving.server import Server
+from tests.serving.live import PATIENCE, Client, metric, processes, wait_for
+from tests.serving.models import Gate, two_step_ensemble
+from tests.serving.traffic import separate_boxes
+
+SERVE = [sys.executable, "-c", "from boxsieve.cli.main import main; raise SystemExit(main())", "serve"]
+FREE_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
+
+
+class Launched(NamedTuple):
+    process: subprocess.Popen
+    triton: int
+    scratch: Path
+
+    def addresses(self):
+        line = self.process.stdout.readline()
+        return re.fullmatch(r"ready: gRPC (\S+), HTTP (\S+), metrics (\S+)\n", line).groups()
+
+    def shared_memory(self):
+        return list(Path("/dev/shm").glob(f"{self.scratch.name}_*"))
+
+
+@contextlib.contextmanager
+def launch(command):
+    """Yield once Triton has started the process of a model."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+            wait_for(lambda: any(len(processes(int(pid))) > 1 for pid in children.read_text().split()))
+            triton = int(children.read_text())
+            (backends,) = (word for word in processes(triton)[triton] if word.startswith("--backend-directory="))
+            yield Launched(process, triton, Path(backends.partition("=")[2]).parent)
+        finally:
+            process.terminate()
+
+
+def assert_nothing_is_left(launched):
+    wait_for(lambda: not processes(launched.triton))
+    assert not launched.shared_memory()
+    assert not launched.scratch.exists()
+
+
+@pytest.fixture
+def one_model(tmp_path):
+    write_model(tmp_path, operator_config("nms", "efficient_nms"))
+    return tmp_path
+
+
+def test_ctrl_c_stops_a_server_that_listens_on_loopback_only(one_model):
+    with launch([*SERVE, one_model, *FREE_PORTS]) as launched:
+        ports = {int(re.search(r":(\d+)", address)[1]) for address in launched.addresses()}
+        sockets = [
+            line.split() for table in ("tcp", "tcp6") for line in Path("/proc/net", table).read_text().splitlines()[1:]
+        ]
+        listening = [row[1].split(":") for row in sockets if row[3] == "0A" and int(row[1][-4:], 16) in ports]
+        assert len(listening) == 3
+        assert all(address.endswith("0100007F") for address, _ in listening)  # 127.0.0.1
+        assert launched.shared_memory()
+        launched.process.send_signal(signal.SIGINT)
+        assert launched.process.wait(PATIENCE) == 0
+    assert_nothing_is_left(launched)
+
+
+def test_sigterm_while_models_load_leaves_nothing_behind(one_model):
+    program = f"from boxsieve.serving.server import Server\nwith Server([{str(one_model)!r}]) as server: server.wait()"
+    with launch([sys.executable, "-c", program]) as launched:
+        launched.process.terminate()
+        assert launched.process.wait(PATIENCE) == 128 + signal.SIGTERM
+    assert_nothing_is_left(launched)
+
+
+def test_triton_stops_when_its_launcher_is_killed(one_model, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("scratch")))  # nobody is left to remove that folder
+    with launch([*SERVE, one_model, *FREE_PORTS]) as launched:
+        launched.addresses()
+        launched.process.kill()
+    wait_for(lambda: not processes(launched.triton))
+    assert not launched.shared_memory()
+
+
+def test_a_crash_of_triton_is_reported_and_cleaned_up(one_model):
+    with launch([*SERVE, one_model, *FREE_PORTS]) as launched:
+        launched.addresses()
+        os.kill(launched.triton, signal.SIGKILL)
+        assert launched.process.wait(PATIENCE) == 1
+    assert_nothing_is_left(launched)
+
+
+@pytest.mark.parametrize("model", ["gated", "chain"])
+def test_sigterm_answers_the_requests_in_flight(one_model, model):
+    config = operator_config("gated", "efficient_nms", {"max_output_boxes": 2}, max_batch_size=32)
+    gate, tensors = Gate(one_model, config | scheduling(timeout_seconds=PATIENCE)), separate_boxes([0.9, 0.8])
+    if model == "chain":
+        write_model(one_model, two_step_ensemble("chain", "gated", "nms"))
+        tensors["second_scores"] = np.ones((1, 2, 1), np.float32)
+    with launch([*SERVE, one_model, *FREE_PORTS]) as launched:
+        grpc_url, http_url, metrics_url = launched.addresses()
+        with Client(grpc_url) as client:
+            with gate.closed():
+                answers = [client.send(model, tensors)]
+                gate.wait_until_reached()
+                answers += [client.send(model, tensors) for _ in range(5)]
+                wait_for(lambda: metric(metrics_url, "nv_inference_pending_request_count", "gated") == 5)
+                launched.process.terminate()
+                if model == "gated":
+                    wait_for(lambda: fetch(http_url, "/v2/health/ready") is None)
+                else:  # give a server that does not wait for its ensembles the time to start refusing steps
+                    with pytest.raises(subprocess.TimeoutExpired):
+                        launched.process.wait(3)
+            assert [answer.result()["num_detections"] for answer in answers] == [2] * 6
+        assert launched.process.wait(PATIENCE) == 0
+    assert_nothing_is_left(launched)
+
+
+def test_a_model_that_cannot_load_is_named_in_one_line(tmp_path):
+    write_model(tmp_path, operator_config("broken", "efficient_nms", {"box_coding": "centre"}))
+    one_line = r"\ATriton did not start: failed to load 'broken'.*parameter 'box_coding'.*\Z"
+    with pytest.raises(BoxsieveError, match=one_line), Server([tmp_path]):
+        pass
+
+
+def test_a_busy_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        finished = subprocess.run([*SERVE, *FREE_PORTS, f"--grpc-port={port}"], capture_output=True, text=True)
+    assert finished.returncode == 1
+    assert re.fullmatch(rf"boxsieve: cannot use 127.0.0.1:{port} as the grpc port: .*already in use\n", finished.stderr)
+
+
+@pytest.mark.parametrize(("folder", "cause"), [("absent", "is not a folder"), ("nms", "is one model")])
+def test_a_folder_that_is_no_repository_is_named(one_model, folder, cause):
+    with pytest.raises(BoxsieveError, match=f"{folder} {cause}"), Server([one_model / folder]):
+        pass
+
+
+def test_without_any_triton_the_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(BoxsieveError, match="'server' extra"), Server():
+        pass
+
+
+def test_an_installed_triton_is_preferred_and_keeps_its_backends(one_model, tmp_path_factory, monkeypatch):
+    """The installation is laid out as in NVIDIA's image, from the files of whichever Triton is at hand."""
+    root = tmp_path_factory.mktemp("tritonserver")
+    executable, environment = set_up_triton(root / "backends")
+    (root / "backends" / "boxsieve" / "model.py").write_text("raise ImportError('an older boxsieve')")
+    (root / "bin").mkdir()
+    (root / "bin" / "tritonserver").write_text(f'#!/bin/sh\necho the installed one\nexec "{executable}" "$@"\n')
+    (root / "bin" / "tritonserver").chmod(0o755)
+    monkeypatch.setenv("LD_LIBRARY_PATH", environment.get("LD_LIBRARY_PATH", ""))
+    monkeypatch.setenv("PATH", f"{root / 'bin'}:{os.environ['PATH']}")
+    with Server([one_model]) as server, Client(server.grpc_url) as client:
+        assert server.log().startswith("the installed one")
+        assert client.ask("nms", separate_boxes([0.9]))["num_detections"] == 1
