@@ -84,7 +84,8 @@ class Operand(NamedTuple):
     def view(self, axes: str) -> View:
         """Name each axis: `n` image, `r` row, `c` class, `i` item. Unnamed roles and axes of size 1 broadcast."""
         named = {
-            axis: 0 if size == 1 else stride for axis, size, stride in zip(axes, self.shape, self.strides, strict=True)
+            axis: 0 if stride == 0 or size == 1 else stride  # torch traces with no strides, and maybe unknown sizes
+            for axis, size, stride in zip(axes, self.shape, self.strides, strict=True)
         }
         return View(self, named.get("n", 0), named.get("r", 0), named.get("c", 0), named.get("i", 0))
 

@@ -41,7 +41,8 @@ def generate_proposals(
     strides = None if anchor_strides is None else numbers("anchor_strides", anchor_strides, 2, positive)
     level = with_anchors(head_level(scores, bbox_deltas), scores, anchors, strides)
     if variances is not None:
-        view = variances.view("i") if variances.shape == (4,) else per_anchor(variances, scores, "variances")
+        shared = variances.ndim == 1 and variances.shape[0] == 4
+        view = variances.view("i") if shared else per_anchor(variances, scores, "variances")
         level = level._replace(variances=view)
     expect_shape(im_shape, "N,2", name="im_shape", N=scores.shape[0])
     top_k, limit = positive_or_none("pre_nms_top_n", pre_nms_top_n), positive_or_none("post_nms_top_n", post_nms_top_n)
