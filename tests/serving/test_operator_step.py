@@ -103,7 +103,7 @@ def test_a_wrong_tensor_fails_the_load_by_name(side, change, cause):
 
 @pytest.mark.parametrize(
     ("limit", "needed"),
-    [("boxes", 50), ("classes", 7), ("scores", 350), ("output_values", 1 + 7 * 7 * 10), ("comparisons", 350 * 10)],
+    [("boxes", 50), ("classes", 7), ("scores", 350), ("output_values", 1 + 7 * 7 * 10), ("comparisons", 77_000)],
 )
 def test_each_limit_is_configurable_and_inclusive(limit, needed):
     def answer(value):

@@ -1,4 +1,4 @@
-"""How large one image of a request may be. Each limit is a config parameter: `boxes` is `limit_boxes`."""
+"""How large a request may be. Each limit is a config parameter: `boxes` is `limit_boxes`."""
 
 import math
 from typing import NamedTuple
@@ -8,9 +8,10 @@ import numpy as np
 from boxsieve.core.job import Grouping, Job, Layout, Method, Placement, Shape, output_shapes
 from boxsieve.serving.model_config import ModelConfig
 
-# What one overlap test costs, in tests of upright boxes under greedy NMS.
-_SOFT_COST = 8
-_ROTATED_COST = 200
+# Work is counted in comparisons of two upright boxes. These are the other steps' measured costs in that unit.
+_SORTING_COST = 100  # to select, sort and decode one candidate
+_SOFT_COST = 6
+_ROTATED_COST = 24
 
 
 class PhotoLimits(NamedTuple):
@@ -31,11 +32,13 @@ class PhotoLimits(NamedTuple):
 
 
 class OperatorLimits(NamedTuple):
+    """`comparisons` bounds a whole request, and the others each of its images."""
+
     boxes: int = 2_000_000
     classes: int = 32_768
     scores: int = 50_000_000  # boxes times classes
     output_values: int = 8_000_000
-    comparisons: int = 5_000_000_000  # see `worst_case_comparisons`
+    comparisons: int = 10_000_000_000
 
     @classmethod
     def from_config(cls, config: ModelConfig) -> "OperatorLimits":
@@ -45,13 +48,14 @@ class OperatorLimits(NamedTuple):
         """Refuse a call by its shapes, before anything is allocated for it."""
         levels = job.levels
         view = levels[0].scores or levels[0].boxes
-        subject = f"{view.operand.name if view else 'the request'}: an image has"
+        tensor = view.operand.name if view else "inputs"
+        subject = f"{tensor}: an image has"
         _check(subject, sum(level.rows for level in levels), "boxes", "boxes", self.boxes)
         _check(subject, max(level.classes for level in levels), "classes", "classes", self.classes)
         _check(subject, sum(level.rows * level.classes for level in levels), "scores", "scores", self.scores)
         self.check_outputs(subject, job, layout)
-        comparisons = worst_case_comparisons(job, layout)
-        _check(subject, comparisons, "comparisons in the worst case", "comparisons", self.comparisons)
+        comparisons = job.images * worst_case_comparisons(job, layout)
+        _check(f"{tensor}: at worst the request has", comparisons, "comparisons", "comparisons", self.comparisons)
 
     def check_outputs(self, subject: str, job: Job, layout: Layout) -> None:
         # An axis counts even where another is empty, so that no size is without a bound.
@@ -60,14 +64,15 @@ class OperatorLimits(NamedTuple):
 
 
 def worst_case_comparisons(job: Job, layout: Layout) -> int:
-    """Bound the work of suppression in one image, whatever its values: each candidate meets each kept box."""
+    """Bound the work of one image, whatever its values: each candidate meets each kept box."""
     select, suppress, limit = job.select, job.suppress, job.limit
-    if suppress.method is Method.NONE or layout.placement is Placement.EVERY_BOX:
-        return 0
-    soft, comparisons = suppress.method is not Method.GREEDY, 0
+    soft, comparisons = suppress.method in (Method.SOFT_LINEAR, Method.SOFT_GAUSSIAN), 0
+    cost = _ROTATED_COST if job.decode.shape is not Shape.UPRIGHT else _SOFT_COST if soft else 1
     for level in job.levels:
         candidates = _least(level.rows * (1 if select.best_class_only else level.classes), select.top_k)
-        if soft and np.min(select.threshold or 0) < 0:
+        if suppress.method is Method.NONE or layout.placement is Placement.EVERY_BOX:
+            kept = 0
+        elif soft and np.min(select.threshold or 0) < 0:
             kept = level.rows  # decay raises negative scores, so soft-NMS cannot stop at the limit
         elif suppress.grouping is Grouping.CLASS:
             kept = _least(level.rows, limit.per_image, limit.per_class)
@@ -75,10 +80,8 @@ def worst_case_comparisons(job: Job, layout: Layout) -> int:
             kept = candidates  # a box beyond its class's limit still suppresses
         else:
             kept = _least(candidates, limit.per_image)
-        comparisons += candidates * min(kept, candidates)
-    if job.decode.shape is not Shape.UPRIGHT:
-        return comparisons * _ROTATED_COST
-    return comparisons * (_SOFT_COST if soft else 1)
+        comparisons += candidates * (_SORTING_COST + cost * min(kept, candidates))
+    return comparisons
 
 
 def _least(count: int, *limits: int | None) -> int:
