@@ -143,6 +143,13 @@ def test_requests_that_wait_too_long_are_shed(client, repository, load):
     assert first.result()["num_detections"] == client.ask(model, ONE_BOX)["num_detections"] == 1
 
 
+def test_two_instances_share_the_load_and_the_metrics(server, client, load):
+    model = load(operator_config("twins", "efficient_nms") | {"instance_group": [{"count": 2}]})
+    answers = [client.send(model, ONE_BOX) for _ in range(50)]
+    assert all(answer.result()["num_detections"] == 1 for answer in answers)
+    wait_for(lambda: metric(server.metrics_url, "boxsieve_images_total", model) == 50)
+
+
 def test_reloading_under_load_loses_no_request(server, client, load):
     model = load(operator_config("reloaded", "efficient_nms", {"max_output_boxes": 1}))
     finished, counts = threading.Event(), []

@@ -129,6 +129,7 @@ def test_sigterm_answers_the_requests_in_flight(one_model, model):
                 else:  # give a server that does not wait for its ensembles the time to start refusing steps
                     with pytest.raises(subprocess.TimeoutExpired):
                         launched.process.wait(3)
+                launched.process.terminate()
             assert [answer.result()["num_detections"] for answer in answers] == [2] * 6
         assert launched.process.wait(PATIENCE) == 0
     assert_nothing_is_left(launched)
@@ -139,6 +140,14 @@ def test_a_model_that_cannot_load_is_named_in_one_line(tmp_path):
     one_line = r"\ATriton did not start: failed to load 'broken'.*parameter 'box_coding'.*\Z"
     with pytest.raises(BoxsieveError, match=one_line), Server([tmp_path]):
         pass
+
+
+def test_it_serves_without_metrics_or_a_home_folder(one_model, monkeypatch):
+    monkeypatch.setenv("HOME", "/nonexistent")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    with Server([one_model], triton_arguments=["--allow-metrics=false"]) as server, Client(server.grpc_url) as client:
+        assert client.ask("nms", separate_boxes([0.9]))["num_detections"] == 1
+        assert "XDG_CACHE_HOME=" in Path(f"/proc/{server.pid}/environ").read_text()
 
 
 def test_a_busy_port_is_named():

@@ -3,11 +3,10 @@
 import argparse
 import shlex
 import signal
-import sys
 from pathlib import Path
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.serving.server import DEFAULT_CUDA_POOL_MB, LOOPBACK, Server
+from boxsieve.serving.server import DEFAULT_CUDA_POOL_MB, LOOPBACK, Server, exit_in_order
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     for request_to_stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(request_to_stop, lambda *_: sys.exit(0))
+        signal.signal(request_to_stop, lambda *_: exit_in_order(0))
     with Server(
         arguments.repositories,
         host=arguments.host,

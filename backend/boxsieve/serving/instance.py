@@ -97,5 +97,5 @@ def _output(name: str, array: Array) -> Any:
     if isinstance(array, np.ndarray):
         if _NUMPY_1 or not array.size:
             return triton.Tensor(name, array)
-        array = np.require(array, requirements="CW")  # what DLPack can export
+        array = np.require(array, requirements=["C", "W"])  # what DLPack can export
     return triton.Tensor.from_dlpack(name, array)

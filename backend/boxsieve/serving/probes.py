@@ -2,12 +2,21 @@
 
 import contextlib
 import http.client
+import socket
 import time
 
 from boxsieve.serving.metrics import PUBLISH_SECONDS
 
 _WORK_IN_HAND = ("nv_inference_pending_request_count", "boxsieve_requests_in_progress")
 _WORK_DONE = ("nv_inference_request_success", "nv_inference_request_failure")
+
+
+def is_listening(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=5).close()
+    except OSError:
+        return False
+    return True
 
 
 def fetch(address: str, path: str) -> str | None:

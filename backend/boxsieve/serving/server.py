@@ -12,11 +12,11 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.serving.installation import set_up_triton
-from boxsieve.serving.probes import fetch, wait_until_idle
+from boxsieve.serving.probes import is_listening, wait_until_idle
 from boxsieve.serving.shipped import OPERATOR_MODELS
 
 LOOPBACK = "127.0.0.1"
@@ -51,7 +51,7 @@ class Server:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self._repositories = [Path(each) for each in repositories] or [OPERATOR_MODELS]
-        self._host = host
+        self._host, self._local_host = host, {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
         self._ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
         self._cuda_pool_mb = cuda_pool_mb
         self._show_log = show_log
@@ -80,7 +80,7 @@ class Server:
             _check_repository(repository)
         with contextlib.ExitStack() as cleanup:
             if _on_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-                signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+                signal.signal(signal.SIGTERM, lambda number, _: exit_in_order(128 + number))
                 cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
             self._reserve_ports(cleanup)
             self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="boxsieve_")))
@@ -103,8 +103,8 @@ class Server:
         return (self._scratch / "log").read_text(errors="replace")
 
     def _address(self, service: str) -> str:
-        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self._host, self._host)
-        return f"[{host}]:{self._ports[service]}" if ":" in host else f"{host}:{self._ports[service]}"
+        host, port = self._local_host, self._ports[service]
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     def _reserve_ports(self, cleanup: contextlib.ExitStack) -> None:
         """Bind without listening. Triton can still take these ports, but the kernel hands them to nobody else."""
@@ -157,14 +157,13 @@ class Server:
         return f"[{self._host}]" if service == "grpc" else f"ipv6:{self._host}"
 
     def _wait_until_ready(self) -> None:
-        while not self._is_ready():
-            if self._process.poll() is not None:
-                raise BoxsieveError(f"Triton did not start: {self._cause_of_exit()}")
-            time.sleep(_POLL_SECONDS)
-
-    def _is_ready(self) -> bool:
-        # Triton opens the metrics port last.
-        return fetch(self._address("metrics"), "/metrics") is not None
+        """Triton opens its ports once every model is loaded, and exits if one cannot be."""
+        turned_off = re.findall(r"--allow-(\w+)[= ](?:false|off|0)", " ".join(self._triton_arguments).lower())
+        for service in self._ports.keys() - turned_off:
+            while not is_listening(self._local_host, self._ports[service]):
+                if self._process.poll() is not None:
+                    raise BoxsieveError(f"Triton did not start: {self._cause_of_exit()}")
+                time.sleep(_POLL_SECONDS)
 
     def _cause_of_exit(self) -> str:
         if self._show_log:
@@ -190,6 +189,12 @@ class Server:
             self._process.wait()
             for region in Path("/dev/shm").glob(f"{self._scratch.name}_*"):
                 region.unlink(missing_ok=True)
+
+
+def exit_in_order(status: int) -> NoReturn:
+    """Unwind from a signal handler. Supervisors may send SIGTERM twice, which must not cut the shutdown short."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(status)
 
 
 def _check_repository(repository: Path) -> None:
