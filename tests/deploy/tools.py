@@ -1,0 +1,33 @@
+"""The programs that `scripts/system_tools.sh` provides, and the files under test."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+FETCHED = Path(sys.prefix, "tools")
+
+
+def required(program):
+    if found := shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin"):
+        return found
+    give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    return give_up(f"{program} is missing: source scripts/system_tools.sh")
+
+
+def haproxy():
+    return required("haproxy")
+
+
+def compose():
+    if shutil.which("docker") and subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0:
+        return ["docker", "compose"]
+    return [required(FETCHED / "compose/bin/docker-compose")]
+
+
+def numpy_2_python():
+    return required(FETCHED / "numpy2/bin/python")
