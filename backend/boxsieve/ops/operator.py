@@ -16,8 +16,9 @@ from boxsieve.core.engine import Array, Space, Survivors
 from boxsieve.core.job import Job, Layout, Placement, output_shapes
 from boxsieve.core.operand import DTYPES_BY_NAME, NeedsCopy, Operand
 from boxsieve.core.plan import Plan
-from boxsieve.ops.checks import expect_shape
-from boxsieve.ops.spaces import common_space, space_of
+from boxsieve.core.table import MAX_PAIRS
+from boxsieve.ops.checks import expect_shape, image_sizes, integer, number
+from boxsieve.ops.spaces import gather
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -93,23 +94,26 @@ class Operator(Generic[P]):
         Beside the operator's own arguments it takes `output_transform` [N,4] and `output_size` [N,2].
         """
         given: list[Array] = []
-        key: list[object] = [padded, overrides]
+        names: list[str] = []
+        key: list[object] = [padded, overrides and repr(overrides)]  # 1, 1.0 and True are equal, but not as text
         for name, value in arguments.items():
             if value is None:
                 key.append((name,))
             elif name in self._single:
                 given.append(value)
+                names.append(name)
                 key.append(name)
             elif name in self.level_tensors:
                 if not isinstance(value, list | tuple):
                     raise TypeError(f"{name}: expected a list with one array per level, got {type(value).__name__}")
                 given += value
+                names += [name] * len(value)
                 key.append((name, len(value)))
+            elif type(value) in _PLAIN_TYPES:
+                key.append((name, type(value), value))
             else:
-                key.append((name, type(value), value) if type(value) in _PLAIN_TYPES else (name, freeze(name, value)))
-        homes = [space_of(array) for array in given]
-        space = space or common_space(homes)
-        arrays = [space.adopt(array) for array in given]
+                key.append((name, repr(freeze(name, value))))
+        space, homes, arrays = gather(names, given, space)
         try:
             plan, addresses = self._plan(key, arguments, space, arrays, padded, overrides)
         except NeedsCopy:
@@ -139,7 +143,7 @@ class Operator(Generic[P]):
             job = job._replace(output_transform=transform.view("ni"))
         if (size := arguments.get("output_size")) is not None:
             expect_shape(size, "N,2", N=job.images)
-            job = job._replace(output_size=size.view("ni"))
+            job = job._replace(output_size=size.view("ni"), value_checks=(*job.value_checks, image_sizes(size)))
         if overrides is not None:
             job = _overridden(job, overrides)
         return job, (job.padded_layout or job.layout) if padded else job.layout
@@ -161,8 +165,10 @@ class Operator(Generic[P]):
         full_key = tuple(parts)
         plan = self._plans.get(full_key)
         if plan is None:
-            traced = self.trace(self._symbolic(arguments, space, arrays), padded=padded, overrides=overrides)
-            plan = Plan(*traced, len(arrays))
+            symbolic = self._symbolic(arguments, space, arrays)
+            job, result_layout = self.trace(symbolic, padded=padded, overrides=overrides)
+            _check_capacity(result_layout.capacity, symbolic)
+            plan = Plan(job, result_layout, len(arrays))
             if len(self._plans) >= _CACHED_PLANS:
                 self._plans = {}  # one assignment, so threads need no lock
             self._plans[full_key] = plan
@@ -246,12 +252,21 @@ def _allocate(call: Call, shapes: list[tuple[int, ...]]) -> Any:
     return layout.result(*arrays)
 
 
+def _check_capacity(capacity: int, arguments: Mapping[str, Any]) -> None:
+    """A limit may be of any size until it becomes the length of an output."""
+    if capacity > MAX_PAIRS:
+        for name, value in arguments.items():
+            if value in (capacity, (capacity,)):
+                raise ValueError(f"{name}: expected at most {MAX_PAIRS} rows in a padded output, got {capacity}")
+
+
 def _overridden(job: Job, overrides: Overrides) -> Job:
     if overrides.score_threshold is not None:
-        job = job._replace(select=job.select._replace(threshold=overrides.score_threshold))
+        job = job._replace(select=job.select._replace(threshold=number("score_threshold", overrides.score_threshold)))
     if overrides.iou_threshold is not None:
-        job = job._replace(suppress=job.suppress._replace(iou_threshold=overrides.iou_threshold))
-    if (wanted := overrides.max_detections) is not None:
-        limit = job.limit.per_image
+        threshold = number("iou_threshold", overrides.iou_threshold)
+        job = job._replace(suppress=job.suppress._replace(iou_threshold=threshold))
+    if overrides.max_detections is not None:
+        limit, wanted = job.limit.per_image, integer("max_detections", overrides.max_detections, 0)
         job = job._replace(limit=job.limit._replace(per_image=wanted if limit is None else min(limit, wanted)))
     return job

@@ -17,6 +17,8 @@ def space_of(array: Array) -> Space:
         return NUMPY
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
+        if array.layout is not torch.strided or array.is_neg():  # its memory does not hold its values
+            raise TypeError("expected a dense tensor, got a sparse one or a lazily negated view")
         if array.is_cpu:
             return torch_host_space()
         on_cuda = array.is_cuda
@@ -38,3 +40,24 @@ def common_space(spaces: Sequence[Space]) -> Space:
         if not space.is_host:
             return space
     return spaces[0] if spaces else NUMPY
+
+
+def gather(names: Sequence[str], given: Sequence[Array], space: Space | None) -> tuple[Space, list[Space], list[Array]]:
+    """Return the call's space, where each array came from, and each as an array of that space.
+
+    An array library's refusal is raised again under the argument's name.
+    """
+    homes: list[Space] = []
+    arrays: list[Array] = []
+    try:
+        for array in given:
+            homes.append(space_of(array))
+        space = space or common_space(homes)
+        for array in given:
+            arrays.append(space.adopt(array))
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not (space and space.is_host):
+            raise  # a GPU's own failure; on the host, it is how NumPy refuses a DLPack type
+        name = names[len(homes) if len(homes) < len(given) else len(arrays)]
+        raise (ValueError if isinstance(error, ValueError) else TypeError)(f"{name}: {error}") from error
+    return space, homes, arrays
