@@ -32,8 +32,9 @@ def build(folder, *, sanitize=False):
     return library
 
 
-def sanitizer_environment():
-    """Return the variables under which a Python process can load a sanitized library."""
+def sanitizer_environment(folder):
+    """Build the sanitized library, and return the variables under which a Python process runs it."""
+    build(folder, sanitize=True)
     runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
     standard = subprocess.check_output(["g++", "-print-file-name=libstdc++.so"], text=True).strip()
     return {

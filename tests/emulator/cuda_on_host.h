@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #define __global__
 #define __device__
@@ -21,8 +22,8 @@ extern Dimensions threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 // `line` names the call, so that threads which wait at different calls are noticed.
-int meet_block(bool predicate, int line);                                 // returns how many predicates hold
-const uint64_t* meet_warp(unsigned mask, uint64_t value, int line);       // returns every lane's value
+int meet_block(bool predicate, int line);                            // returns how many predicates hold
+const uint64_t* meet_warp(unsigned mask, uint64_t value, int line);  // returns every lane's value
 void* shared_memory(int declaration, size_t size, size_t alignment);
 
 // What build.py turns each __shared__ declaration into.
@@ -46,7 +47,8 @@ Argument argument_of(void (*)(Argument));
 template <auto function>
 Kernel kernel(const char* name, unsigned max_threads) {
   using Argument = decltype(argument_of(function));
-  return {name, max_threads, sizeof(Argument), [](const void* bytes) { function(*static_cast<const Argument*>(bytes)); }};
+  return {name, max_threads, sizeof(Argument),
+          [](const void* bytes) { function(*static_cast<const Argument*>(bytes)); }};
 }
 
 template <class To, class From>

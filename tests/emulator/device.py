@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import threading
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,12 @@ _POISONS = (0xA5, 0xFF, 0x00, 0x7F)  # a negative number, NaN, a plausible start
 
 class EmulatorError(RuntimeError):
     """A launch that a GPU would refuse, or that could hang one."""
+
+
+class Launched(NamedTuple):
+    kernel: str
+    blocks: int
+    barriers: int  # over all blocks: a measure of work that does not depend on the clock
 
 
 class EmulatedArray:
@@ -45,18 +52,19 @@ class EmulatedArray:
 
 
 @functools.cache
-def _launcher(folder):
-    launch = ctypes.CDLL(str(build(folder, sanitize="BOXSIEVE_EMULATOR_SANITIZE" in os.environ))).launch
+def _library(folder):
+    library = ctypes.CDLL(str(build(folder, sanitize="BOXSIEVE_EMULATOR_SANITIZE" in os.environ)))
     size = ctypes.c_size_t
-    launch.argtypes = [ctypes.c_char_p, size, size, size, ctypes.c_char_p, size, ctypes.c_uint, ctypes.c_int]
-    launch.restype = ctypes.c_char_p
-    return launch
+    library.launch.argtypes = [ctypes.c_char_p, size, size, size, ctypes.c_char_p, size, ctypes.c_uint, ctypes.c_int]
+    library.launch.restype = ctypes.c_char_p
+    library.barriers_passed.restype = ctypes.c_uint64
+    return library
 
 
 class EmulatedDevice:
     """`seed` sets the order of blocks, warps and lanes, and the poison in fresh memory. Seed 0 is index order.
 
-    `launches` lists the kernels' names and grids, and `waits` counts host synchronisations.
+    `launches` lists what ran, and `waits` counts host synchronisations.
     An allocation above `memory_limit` bytes fails.
     """
 
@@ -107,10 +115,12 @@ class EmulatedDevice:
 
     def launch(self, launches, scratch=None, constants=None):
         for name, grid_x, grid_y, threads, argument in launches:
-            self.launches.append((name, grid_x, grid_y))
             with _one_kernel_at_a_time:
-                run = _launcher(self.kernels)
-                error = run(name.encode(), grid_x, grid_y, threads, argument, len(argument), self.seed, self._poison())
+                library = _library(self.kernels)
+                before = library.barriers_passed()
+                sizes = grid_x, grid_y, threads
+                error = library.launch(name.encode(), *sizes, argument, len(argument), self.seed, self._poison())
+                self.launches.append(Launched(name, grid_x * grid_y, library.barriers_passed() - before))
             if error:
                 raise EmulatorError(f"{name}: {error.decode()}")
 

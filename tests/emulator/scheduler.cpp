@@ -89,6 +89,8 @@ unsigned last_thread, lane_step;  // of the warp that is running
 uint64_t offered[WARP], exchanged[WARP];
 int votes, counted_votes;
 
+uint64_t barriers;  // passed by all blocks so far
+
 // Each lane hands over to the next, and the last to the scheduler.
 void wait_for(Wait wait, int line) {
   Fibre& fibre = fibres[threadIdx.x];
@@ -118,7 +120,8 @@ void run_warp_to_barrier(unsigned warp) {
     last_thread = backwards ? first : first + WARP - 1;
     lane_step = backwards ? -1 : 1;
     switch_fibre(&scheduler, fibres[threadIdx.x].stack_pointer);
-    for (unsigned lane = 1; lane < WARP; ++lane) expect_together(fibres[first], fibres[first + lane], "lanes of a warp");
+    for (unsigned lane = 1; lane < WARP; ++lane)
+      expect_together(fibres[first], fibres[first + lane], "lanes of a warp");
     std::memcpy(exchanged, offered, sizeof offered);
   } while (fibres[first].wait == Wait::WARP && error.empty());
 }
@@ -150,6 +153,7 @@ void run_block(std::vector<size_t>& warps) {
       if (!error.empty()) return;
     }
     counted_votes = votes;
+    barriers += fibres[0].wait == Wait::BLOCK;
   } while (fibres[0].wait != Wait::END);
 }
 
@@ -195,6 +199,8 @@ void* shared_memory(int declaration, size_t size, size_t alignment) {
   shared_variables.push_back({declaration, size, std::memset(std::aligned_alloc(alignment, size), poison, size)});
   return shared_variables.back().memory;
 }
+
+extern "C" __attribute__((visibility("default"))) uint64_t barriers_passed() { return barriers; }
 
 // Returns what went wrong, or an empty string. Seed 0 runs everything in index order.
 extern "C" __attribute__((visibility("default"))) const char* launch(const char* name, size_t grid_x, size_t grid_y,

@@ -20,6 +20,7 @@ OLDEST_NVRTC = (12, 1)  # the first to allow more than 4 KB of kernel parameters
 
 class Compiled(NamedTuple):
     cubin: bytes
+    ptx: bytes
     log: str  # holds each kernel's registers, spills and shared memory
 
 
@@ -42,7 +43,8 @@ def compile_kernels(architecture: int) -> Compiled:
     program = nvrtc.createProgram(source, "boxsieve.cu", (), ())
     try:
         nvrtc.compileProgram(program, (*OPTIONS, f"-arch=sm_{architecture}", f"-I{KERNELS}", "--ptxas-options=-v"))
-        return Compiled(nvrtc.getCUBIN(program), nvrtc.getProgramLog(program))
+        # CuPy drops the last byte, taking it for a string's terminator. It belongs to the ELF file.
+        return Compiled(nvrtc.getCUBIN(program) + b"\0", nvrtc.getPTX(program), nvrtc.getProgramLog(program))
     except nvrtc.NVRTCError as error:
         raise BoxsieveError(f"NVRTC {version} failed on the kernels: {nvrtc.getProgramLog(program)}") from error
     finally:

@@ -44,7 +44,7 @@ COPY = struct.Struct(f"qqqii{MAX_AXES}q{MAX_AXES}q")  # source, target, count, i
 Geometry: TypeAlias = tuple[str, int, int, int]  # a launch without its argument
 Step: TypeAlias = tuple[Geometry, int]  # and the first rank of its wave
 
-_MAX_BLOCKS = 2**14  # enough to fill any GPU several times
+_MAX_BLOCKS = 4096  # enough to fill any GPU several times
 
 
 def spread(name: str, units: int, blocks_per_unit: int) -> Geometry:
@@ -94,7 +94,7 @@ def _search(footprints: Sequence[Footprint], segments: int, groups: int) -> list
         for first in range(0, ranks, WAVE):
             strips = tiles(min(ranks - first, WAVE), STRIP)
             squares = triangle(strips) + strips * tiles(min(first, kept), STRIP)
-            steps.append((spread(f"wide_link_{shape}", groups, min(squares, _MAX_BLOCKS // 4)), first))
+            steps.append((spread(f"wide_link_{shape}", groups, squares), first))
             steps.append((spread("wide_settle", groups, 1), first))
     return steps
 

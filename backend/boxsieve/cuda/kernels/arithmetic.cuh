@@ -25,7 +25,8 @@ DEVICE float exponential(float x) {
   x = clamp(x, -104.0f, 89.0f);
   const float twos = floorf(x * 1.442695041f + 0.5f);
   const float r = (x - twos * 0.693359375f) - twos * -2.12194440e-4f;
-  const float series = ((((r * (1.0f / 5040) + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f;
+  const float series =
+      ((((r * (1.0f / 5040) + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f;
   const float half = floorf(twos * 0.5f);
   return ((series * (r * r) + r) + 1.0f) * power_of_two(half) * power_of_two(twos - half);
 }
@@ -39,7 +40,8 @@ struct Direction {
 DEVICE Direction sin_cos(float degrees) {
   const float quarters = floorf(degrees / 90.0f + 0.5f);
   const float r = clamp((degrees - quarters * 90.0f) * float(PI / 180), -1.0f, 1.0f), square = r * r;
-  const float sin = (((square * (1.0f / 362880) - 1.0f / 5040) * square + 1.0f / 120) * square - 1.0f / 6) * square * r + r;
+  const float sin =
+      (((square * (1.0f / 362880) - 1.0f / 5040) * square + 1.0f / 120) * square - 1.0f / 6) * square * r + r;
   const float tail = ((square * (-1.0f / 3628800) + 1.0f / 40320) * square - 1.0f / 720) * square + 1.0f / 24;
   const float cos = (tail * square - 0.5f) * square + 1.0f;
   const float quadrant = quarters - floorf(quarters * 0.25f) * 4.0f;

@@ -21,6 +21,13 @@ DEVICE int tiles(int size, int tile) { return (size + tile - 1) / tile; }
 // The bits below position `count`, which may lie outside the word.
 DEVICE u32 bits_below(int count) { return count >= WARP ? ALL_LANES : (1u << max(count, 0)) - 1; }
 
+// Sets `values[index]` without the indexed store that would move the array out of registers.
+template <int COUNT>
+DEVICE void set_register(u32 (&values)[COUNT], int index, u32 value) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) values[i] = i == index ? value : values[i];
+}
+
 template <class T>
 struct Sum {
   T before;  // over the threads with a lower index

@@ -82,6 +82,7 @@ DEVICE void write_padding(const Row& row, i64 place) {
   for (int index = 0; index < row.pack.column_count; ++index) {
     const Column column = row.pack.columns[index];
     if (column.field >= Field::COUNT) continue;
-    for (int item = 0; item < column.width; ++item) write_integer(column, place * column.row_stride + item, column.fill);
+    for (int item = 0; item < column.width; ++item)
+      write_integer(column, place * column.row_stride + item, column.fill);
   }
 }

@@ -13,14 +13,16 @@ struct Copy {
   i64 shape[MAX_AXES], byte_strides[MAX_AXES];
 };
 
-extern "C" __global__ void __launch_bounds__(COPY_THREADS) copy_strided(const __grid_constant__ Copy copy) {
-  for (i64 index = i64(blockIdx.y) * COPY_THREADS + thread_index(); index < copy.count; index += gridDim.y * COPY_THREADS) {
+extern "C" __global__ void __launch_bounds__(COPY_THREADS, 1) copy_strided(const __grid_constant__ Copy copy) {
+  for (i64 index = i64(blockIdx.y) * COPY_THREADS + thread_index(); index < copy.count;
+       index += gridDim.y * COPY_THREADS) {
     i64 offset = 0, rest = index;
     for (int axis = copy.axes - 1; axis >= 0; --axis) {
       offset += rest % copy.shape[axis] * copy.byte_strides[axis];
       rest /= copy.shape[axis];
     }
     // Byte by byte, since the source may not be aligned.
-    for (int byte = 0; byte < copy.item_size; ++byte) copy.target[index * copy.item_size + byte] = copy.source[offset + byte];
+    for (int byte = 0; byte < copy.item_size; ++byte)
+      copy.target[index * copy.item_size + byte] = copy.source[offset + byte];
   }
 }

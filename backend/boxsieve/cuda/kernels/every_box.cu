@@ -10,7 +10,8 @@ extern "C" __global__ void __launch_bounds__(DECODE_THREADS) decode_every_box(co
   const View& labels = row.suppress.labels;
   const int rows = row.level.rows, slots = max(row.level.classes, 1);  // a row without classes still counts
   const i64 total = i64(row.images) * rows * slots;
-  for (i64 index = i64(blockIdx.y) * DECODE_THREADS + thread_index(); index < total; index += gridDim.y * DECODE_THREADS) {
+  for (i64 index = i64(blockIdx.y) * DECODE_THREADS + thread_index(); index < total;
+       index += gridDim.y * DECODE_THREADS) {
     const Site site{&row, int(index / slots / rows), 0, rows, 0};
     const Pair pair{int(index / slots % rows), int(index % slots)};
     int entry = site.image;

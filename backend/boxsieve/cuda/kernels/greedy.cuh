@@ -4,10 +4,10 @@
 #include "keys.cuh"
 
 // How many of a group's candidates take part.
-DEVICE int ranks_of(const Group& group, const Row& row) { return min(group.candidates, row.select.top_k); }
+DEVICE int ranks_of(const Group& group) { return min(group.candidates, group.top_k); }
 
 DEVICE void count_selected(const Group& group, const Row& row) {
-  if (thread_index() == 0 && row.image_limit > 0) atomicAdd(&group.image->selected, ranks_of(group, row));
+  if (thread_index() == 0 && row.image_limit > 0) atomicAdd(&group.image->selected, ranks_of(group));
 }
 
 struct alignas(8) Verdicts {

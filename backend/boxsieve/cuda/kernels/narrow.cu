@@ -18,6 +18,7 @@ DEVICE void visit_kept(const Group& group, int kept, Box* tile, const Box& box, 
       tile[thread_index()].reach = no_reach();
     }
     __syncthreads();
+#pragma unroll 1
     for (int start = 0; start < min(kept - first, NARROW_THREADS) && wanted; start += WARP) {
       for (u32 hits = reached_among(box.reach, tile + start); hits && wanted; hits &= hits - 1) {
         wanted = visit(tile[start + lowest_bit(hits)]);
@@ -28,15 +29,15 @@ DEVICE void visit_kept(const Group& group, int kept, Box* tile, const Box& box, 
 }
 
 template <bool ROTATED>
-DEVICE bool keep_together(const Group& group, Overlap<ROTATED> overlap, int kept, Box* tile, const Box& box, bool open) {
+DEVICE bool keep_together(const Group& group, Overlap<ROTATED> overlap, int kept, Box* tile, const Box& box,
+                          bool open) {
   visit_kept(group, kept, tile, box, open, [&](const Box& other) { return open = !overlap.suppresses(other, box); });
   tile[thread_index()] = box;
   __syncthreads();
-  u32 rivals[NARROW_THREADS / WARP];
-#pragma unroll
-  for (int word = 0; word < NARROW_THREADS / WARP; ++word) {
-    const u32 earlier = bits_below(thread_index() - word * WARP);
-    rivals[word] = open && earlier ? reached_among(box.reach, tile + word * WARP) & earlier : 0;
+  u32 rivals[NARROW_THREADS / WARP] = {};
+#pragma unroll 1
+  for (int start = 0; open && start < thread_index(); start += WARP) {
+    set_register(rivals, start / WARP, reached_among(box.reach, tile + start) & bits_below(thread_index() - start));
   }
   return settle_tile<NARROW_THREADS>(open, rivals, [&](int other) { return overlap.suppresses(tile[other], box); });
 }
@@ -75,18 +76,19 @@ DEVICE void suppress_group(const Work& work) {
   const Row& row = shared_row(group.site.row);
   count_selected(group, row);
 
-  const KeyList<> list{group.keys, group.candidates, group.candidates, {}};
-  const ImageInfo info = image_info(row.decode, group.site.image);
-  const int ranks = ranks_of(group, row);
+  const int ranks = ranks_of(group);
   Overlap<ROTATED> overlap(row);
   Progress progress{0, 0};
   SortedRun run{nullptr, 0};
   for (int first = 0; first < ranks && progress.admitted < group.limit;) {
-    if (run.count == 0) run = sort_ranks<NARROW_THREADS, 2 * NARROW_WINDOW>(list, first, min(ranks - first, NARROW_WINDOW));
+    if (run.count == 0) {
+      const KeyList<> list{group.keys, group.candidates, group.candidates, {}};
+      run = sort_ranks<NARROW_THREADS, 2 * NARROW_WINDOW>(list, first, min(ranks - first, NARROW_WINDOW));
+    }
     const int count = min(min(run.count, ranks - first), NARROW_THREADS);
     const Key key = thread_index() < count ? run.keys[thread_index()] : NO_KEY;
     Box box{no_reach(), {}, 0};
-    bool kept = key != NO_KEY && load_box<ROTATED>(row, group.site, key, info, box);
+    bool kept = key != NO_KEY && load_box<ROTATED>(row, group.site, key, box);
     if (row.suppress.method == Method::GREEDY) {
       const bool bound_moves = row.suppress.eta < 1.0f && overlap.bound > 0.5f;
       kept = bound_moves ? keep_in_turn(group, row, overlap, progress.kept, tile, box, kept)
@@ -100,10 +102,10 @@ DEVICE void suppress_group(const Work& work) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(NARROW_THREADS, 3) narrow_upright(const Work work) {
+extern "C" __global__ void __launch_bounds__(NARROW_THREADS, 2) narrow_upright(const Work work) {
   suppress_group<false>(work);
 }
 
-extern "C" __global__ void __launch_bounds__(NARROW_THREADS) narrow_rotated(const Work work) {
+extern "C" __global__ void __launch_bounds__(NARROW_THREADS, 2) narrow_rotated(const Work work) {
   suppress_group<true>(work);
 }

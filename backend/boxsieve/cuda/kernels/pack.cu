@@ -7,9 +7,9 @@
 constexpr int PACK_THREADS = PACK_TILE;
 
 DEVICE bool is_soft(const Row& row) { return row.suppress.method >= Method::SOFT_LINEAR; }
-DEVICE int survivor_count(const Row& row, const Image& image) { return min(image.survivors, row.image_limit); }
+DEVICE int survivor_count(const Image& image) { return min(image.survivors, image.limit); }
 DEVICE int counted_rows(const Row& row, const Image& image) {
-  return max(survivor_count(row, image), int(row.pack.placeholder));
+  return max(survivor_count(image), int(row.pack.placeholder));
 }
 
 // The order of the output, over the survivors up to `last`. By class, a key is rearranged to (class, score, row).
@@ -90,18 +90,19 @@ DEVICE int survivor_at_rank(const Image& image, int count, int rank) {
   return index < count && image.ranks[index] == rank ? index : count;
 }
 
-extern "C" __global__ void __launch_bounds__(PACK_THREADS) pack_outputs(const Work work) {
+extern "C" __global__ void __launch_bounds__(PACK_THREADS, 1) pack_outputs(const Work work) {
   const Image image = work.images[blockIdx.x];
   const Row& row = shared_row(image.row);
   const Placement placement = row.pack.placement;
-  const int count = survivor_count(row, image), counted = counted_rows(row, image);
+  const int count = survivor_count(image), counted = counted_rows(row, image);
   const int rows = placement == Placement::TRIMMED ? counted : row.pack.capacity, first_row = blockIdx.y * PACK_TILE;
   if (first_row > 0 && first_row >= rows) return;
 
   const bool end_to_end = placement == Placement::PACKED || placement == Placement::TRIMMED;
   const i64 padded_start = i64(image.number) * row.pack.capacity;
   Sum<i64> job{0, 0};
-  if (end_to_end || has_field(row, Field::TOTAL)) job = rows_of_job(row, work.images + blockIdx.x - image.number, image.number);
+  if (end_to_end || has_field(row, Field::TOTAL))
+    job = rows_of_job(row, work.images + blockIdx.x - image.number, image.number);
 
   const Site site = image.segments->site;
   const bool by_class = row.pack.by_class && (row.level.classes > 1 || is_soft(row));
@@ -118,12 +119,16 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS) pack_outputs(const Wo
     const int own = first + thread_index();
     const int index = placement == Placement::AT_RANK ? survivor_at_rank(image, count, own) : own;
     const Key* keys = image.keys;
-    if (!in_order && first < count) keys = sort_survivors(image, count, order, first, min(count - first, PACK_TILE)).keys;
+    if (!in_order && first < count)
+      keys = sort_survivors(image, count, order, first, min(count - first, PACK_TILE)).keys;
     if (own >= rows) continue;
     // With images end to end, each image's padding follows all survivors and the padding of earlier images.
-    const i64 start = !end_to_end ? padded_start : own < counted ? job.before : job.total + (padded_start - job.before) - counted;
+    const i64 start = !end_to_end     ? padded_start
+                      : own < counted ? job.before
+                                      : job.total + (padded_start - job.before) - counted;
     if (index < count) {
-      write_survivor(row, start + own, survivor_of(row, image, order.original(keys[in_order ? index : thread_index()])));
+      write_survivor(row, start + own,
+                     survivor_of(row, image, order.original(keys[in_order ? index : thread_index()])));
     } else {
       write_padding(row, start + own);
     }

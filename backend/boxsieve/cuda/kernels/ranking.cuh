@@ -80,9 +80,8 @@ DEVICE void refine(const List& list, Bracket whole, Binning binning, const int (
   const int first_bin = thread_index() * BINS_EACH;
   for (int bin = first_bin; bin < first_bin + BINS_EACH; ++bin) counts[bin] = 0;
   __syncthreads();
-  list.template for_each_within<THREADS>(whole.low, whole.high, [&](Key key) {
-    atomicAdd(&counts[binning.bin_of(key)], 1);
-  });
+  list.template for_each_within<THREADS>(whole.low, whole.high,
+                                         [&](Key key) { atomicAdd(&counts[binning.bin_of(key)], 1); });
   __syncthreads();
   int own = 0;
   for (int bin = first_bin; bin < first_bin + BINS_EACH; ++bin) own += counts[bin];
@@ -155,9 +154,8 @@ DEVICE SortedRun sort_ranks(const List& list, int first, int count) {
   }
   if (thread_index() == 0) gathered = 0;
   __syncthreads();
-  list.template for_each_within<THREADS>(ends[0].low, ends[1].high, [&](Key key) {
-    buffers[0][atomicAdd(&gathered, 1)] = key;
-  });
+  list.template for_each_within<THREADS>(ends[0].low, ends[1].high,
+                                         [&](Key key) { buffers[0][atomicAdd(&gathered, 1)] = key; });
   __syncthreads();
   const int size = ends[1].before + ends[1].inside - ends[0].before, skipped = first - ends[0].before;
   return {sort_shared<THREADS>(buffers[0], buffers[1], size) + skipped, size - skipped};

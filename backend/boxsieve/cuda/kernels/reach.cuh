@@ -36,10 +36,10 @@ DEVICE i64 label_of(const Row& row, const Site& site, Pair pair) {
 
 // Returns false if decoding drops the candidate, whose box then reaches nothing.
 template <bool ROTATED>
-DEVICE bool load_box(const Row& row, const Site& site, Key key, ImageInfo info, Box& box) {
+DEVICE bool load_box(const Row& row, const Site& site, Key key, Box& box) {
   const Pair pair = pair_of(row, site, key);
   box.label = label_of(row, site, pair);
-  const Decoded decoded = decode<ROTATED>(row, site, pair, info);
+  const Decoded decoded = decode<ROTATED>(row, site, pair, image_info(row.decode, site.image));
 #pragma unroll
   for (int i = 0; i < 6; ++i) box.values[i] = decoded.values[i];
   box.reach = decoded.valid ? reach_of(row, box, ROTATED && row.decode.box_shape != Shape::UPRIGHT) : no_reach();

@@ -146,7 +146,7 @@ DEVICE void select_best_classes(const Row& row, const Segment& segment, int firs
   append_keys(segment, keys, pairs);
 }
 
-extern "C" __global__ void __launch_bounds__(SELECT_THREADS) select_candidates(const Work work) {
+extern "C" __global__ void __launch_bounds__(SELECT_THREADS, 3) select_candidates(const Work work) {
   const Segment segment = work.segments[blockIdx.x];
   const Row& row = shared_row(segment.site.row);
   if (row.select.best_class_only) {

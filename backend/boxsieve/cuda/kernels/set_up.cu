@@ -77,27 +77,36 @@ struct Placer {
   DEVICE Key* keys(const Portion& part) const { return array<Key>(share.keys, part.earlier_slots * share.groups); }
 
   DEVICE void write_image(const Portion& part) const {
-    segments(part)[row.level.index] = {part.site, groups(part), keys(part), part.slots, share.split != 0};
+    segments(part)[row.level.index] = {part.site, groups(part), keys(part), part.slots, share.split};
     if (row.level.index != 0) return;
     const int number = part.site.image;
-    const i64 start = row.select.rows_end_to_end ? part.earlier_kept * share.groups : i64(number) * share.survivor_slots;
-    *image(part) = {0, 0, segments(part), part.site.row, array<Key>(share.survivors, start),
-                    array<int>(share.ranks, start), number};
+    const bool end_to_end = row.select.rows_end_to_end;
+    const i64 start = end_to_end ? part.earlier_kept * share.groups : i64(number) * share.survivor_slots;
+    *image(part) = {0,
+                    0,
+                    segments(part),
+                    part.site.row,
+                    array<Key>(share.survivors, start),
+                    array<int>(share.ranks, start),
+                    number,
+                    row.image_limit};
   }
 
   DEVICE void write_group(const Portion& part, int index) const {
     const i64 number = i64(part.site.image) * share.groups + index;
     const i64 first_kept = part.earlier_kept * share.groups + i64(index) * part.kept_slots;
+    int* const class_counts = array<int>(share.class_counts, number * share.counted_classes);
     groups(part)[index] = {part.site,
                            image(part),
                            keys(part) + i64(index) * part.slots,
                            array<Box>(share.kept, first_kept),
                            array<Ranked>(share.ranked, number * share.ranked_slots),
                            array<StripBits>(share.masks, number * share.mask_squares * STRIP),
-                           share.counted_classes ? array<int>(share.class_counts, number * share.counted_classes) : nullptr,
+                           share.counted_classes ? class_counts : nullptr,
                            array<Pick>(share.picks, first_kept),
                            share.route,
                            index,
+                           row.select.top_k,
                            part.kept_slots,
                            share.limit,
                            0,

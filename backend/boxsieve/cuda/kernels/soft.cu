@@ -44,13 +44,12 @@ DEVICE void suppress_softly(const Work& work) {
   const Row& row = shared_row(group.site.row);
   count_selected(group, row);
 
-  const ImageInfo info = image_info(row.decode, group.site.image);
   Key* const entries = group.keys;
   Offer offer;
   for (int i = thread_index(); i < group.candidates; i += SOFT_THREADS) {
     const Key key = group.keys[i];
     Box box;
-    const bool valid = load_box<ROTATED>(row, group.site, key, info, box);
+    const bool valid = load_box<ROTATED>(row, group.site, key, box);
     box.label = pair_of(row, group.site, key).row;  // the group is one class, so the field is free
     group.kept[i] = box;
     entries[i] = valid ? make_entry(score_of(key), u32(box.label)) : NO_KEY;
@@ -58,9 +57,10 @@ DEVICE void suppress_softly(const Work& work) {
   }
 
   const Overlap<ROTATED> overlap(row);
+  // Scores that are not negative only fall, so picks beyond the limit cannot be among the image's best.
+  const bool may_rise = 0.0f > row.select.floor;
   int picked = 0;
-  // Scores that are not negative only fall, so later picks cannot displace these from the image's best.
-  for (; picked < row.image_limit || row.select.floor < 0.0f; ++picked) {
+  for (; picked < row.image_limit || may_rise; ++picked) {
     const Key best = block_min<SOFT_THREADS>(offer.best);
     if (best == NO_KEY) break;
     if (offer.best == best) {
@@ -85,7 +85,8 @@ DEVICE void suppress_softly(const Work& work) {
   if (thread_index() == 0) list_start = atomicAdd(&group.image->survivors, picked);
   __syncthreads();
   for (int i = thread_index(); i < picked; i += SOFT_THREADS) {
-    group.image->keys[list_start + i] = make_key(group.picks[i].score, make_tie(row, group.site, {i, group.class_index}));
+    group.image->keys[list_start + i] =
+        make_key(group.picks[i].score, make_tie(row, group.site, {i, group.class_index}));
   }
 }
 

@@ -42,11 +42,17 @@ DEVICE void read_floats(const View& view, const i64 (&offsets)[COUNT], float (&v
   read_as<i64>(view.address, offsets, values);
 }
 
-DEVICE float read_float(const View& view, i64 offset) {
+// One copy of the conversions serves every single read.
+inline __device__ __noinline__ float read_converted(const void* address, DType dtype, i64 offset) {
   const i64 offsets[] = {offset};
   float values[1];
-  read_floats(view, offsets, values);
+  read_floats({address, 0, 0, 0, 0, dtype}, offsets, values);
   return values[0];
+}
+
+DEVICE float read_float(const View& view, i64 offset) {
+  if (view.dtype == DType::FLOAT32) return static_cast<const float*>(view.address)[offset];
+  return read_converted(view.address, view.dtype, offset);
 }
 
 // Floats are read as float32, held within 2^62 and truncated. NaN gives 0.

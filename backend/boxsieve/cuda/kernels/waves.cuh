@@ -4,8 +4,8 @@
 #include "greedy.cuh"
 
 // Not positive if the group has no such ranks, or has reached its limit.
-DEVICE int ranks_in_wave(const Group& group, const Row& row, int first_rank) {
-  return group.progress.admitted < group.limit ? min(ranks_of(group, row) - first_rank, WAVE) : 0;
+DEVICE int ranks_in_wave(const Group& group, int first_rank) {
+  return group.progress.admitted < group.limit ? min(ranks_of(group) - first_rank, WAVE) : 0;
 }
 
 // A square holds, for each box of `strip`, the boxes of `other_strip` that would suppress it.

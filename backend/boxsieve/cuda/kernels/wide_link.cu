@@ -8,7 +8,7 @@
 template <bool ROTATED>
 DEVICE u32 suppressors_among(Overlap<ROTATED> overlap, const Box* others, u32 wanted, const Box& box) {
   u32 found = 0;
-  for (u32 hits = wanted ? reached_among(box.reach, others) & wanted : 0; hits; hits &= hits - 1) {
+  for (u32 hits = reached_among(box.reach, others) & wanted; hits; hits &= hits - 1) {
     if (overlap.suppresses(others[lowest_bit(hits)], box)) found |= hits & -hits;
   }
   return found;
@@ -20,7 +20,7 @@ DEVICE void link_wave(const Work& work) {
   const Group& group = work.groups[blockIdx.x];
   if (group.route != Route::WIDE) return;
   const Row& row = *group.site.row;
-  const int ranks = ranks_in_wave(group, row, work.first_rank), kept = group.progress.kept;
+  const int ranks = ranks_in_wave(group, work.first_rank), kept = group.progress.kept;
   if (ranks <= 0 || row.suppress.method != Method::GREEDY) return;
 
   const Overlap<ROTATED> overlap(row);
@@ -39,12 +39,12 @@ DEVICE void link_wave(const Work& work) {
     __syncthreads();
 
     const int earlier = in_wave && other_strip == strip ? thread_index() : STRIP;
-    StripBits found;
-    u32 any = 0;
-#pragma unroll
-    for (int word = 0; word < STRIP / WARP; ++word) {
-      found.words[word] = suppressors_among(overlap, others + word * WARP, bits_below(earlier - word * WARP), box);
-      any |= found.words[word];
+    StripBits found{};
+    bool any = false;
+#pragma unroll 1
+    for (int start = 0; start < earlier; start += WARP) {
+      const u32 word = suppressors_among(overlap, others + start, bits_below(earlier - start), box);
+      if (word) set_register(found.words, start / WARP, word), any = true;
     }
     if (any && in_wave) {  // most of the mask is zero, and is neither written nor read
       group.masks[task * STRIP + thread_index()] = found;
@@ -55,6 +55,6 @@ DEVICE void link_wave(const Work& work) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(STRIP) wide_link_upright(const Work work) { link_wave<false>(work); }
+extern "C" __global__ void __launch_bounds__(STRIP, 3) wide_link_upright(const Work work) { link_wave<false>(work); }
 
 extern "C" __global__ void __launch_bounds__(STRIP) wide_link_rotated(const Work work) { link_wave<true>(work); }

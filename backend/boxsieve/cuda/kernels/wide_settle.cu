@@ -28,8 +28,8 @@ extern "C" __global__ void __launch_bounds__(SETTLE_THREADS) wide_settle(const W
   __syncthreads();
   if (group.route != Route::WIDE) return;
   const Row& row = shared_row(group.site.row);
-  const int ranks = ranks_in_wave(group, row, work.first_rank);
-  const bool has_next_wave = work.first_rank + WAVE < ranks_of(group, row);
+  const int ranks = ranks_in_wave(group, work.first_rank);
+  const bool has_next_wave = work.first_rank + WAVE < ranks_of(group);
 
   Progress progress = group.progress;
   for (int first = 0; first < ranks && progress.admitted < group.limit; first += SETTLE_THREADS) {
@@ -42,7 +42,8 @@ extern "C" __global__ void __launch_bounds__(SETTLE_THREADS) wide_settle(const W
     u32 rivals[SETTLE_THREADS / WARP];
 #pragma unroll
     for (int i = 0; i < STRIPS_PER_TILE; ++i) {
-      const StripBits bits = links >> (first_strip + i) & 1 ? suppressors_in(group, rank, first_strip + i) : StripBits{};
+      const StripBits bits =
+          links >> (first_strip + i) & 1 ? suppressors_in(group, rank, first_strip + i) : StripBits{};
 #pragma unroll
       for (int word = 0; word < STRIP / WARP; ++word) rivals[i * (STRIP / WARP) + word] = bits.words[word];
     }

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS) wide_sort(const Work 
   if (blockIdx.y == 0) count_selected(group, row);
 
   const KeyList<> list{group.keys, group.candidates, group.candidates, {}};
-  const int ranks = ranks_of(group, row);
+  const int ranks = ranks_of(group);
   for (int first = blockIdx.y * SORT_THREADS; first < ranks; first += gridDim.y * SORT_THREADS) {
     const int count = min(ranks - first, SORT_THREADS);
     const SortedRun run = sort_ranks<SORT_THREADS, 2 * SORT_THREADS>(list, first, count);
@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS) wide_sort(const Work 
     Ranked ranked;
     ranked.key = run.keys[thread_index()];
     ranked.links = 0;
-    ranked.dropped = !load_box<true>(row, group.site, ranked.key, image_info(row.decode, group.site.image), ranked.box);
+    ranked.dropped = !load_box<true>(row, group.site, ranked.key, ranked.box);
     group.ranked[first + thread_index()] = ranked;
   }
 }

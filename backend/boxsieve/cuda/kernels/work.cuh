@@ -46,7 +46,7 @@ struct Pick {
   int row;
 };
 
-// One level of one image.
+// One level of one image. This and the records below are copied whole, so they have no padding to leave unwritten.
 struct Site {
   const Row* row;
   int image, first_row, rows;  // the rows that take part
@@ -67,6 +67,7 @@ struct Image {
   Key* keys;   // of the survivors; each group appends its own in order
   int* ranks;  // of the same, for Placement::AT_RANK
   int number;  // within its job, whose images are adjacent
+  int limit;
 };
 
 // Candidates that share one score order: those of a segment, or of one of its classes.
@@ -80,7 +81,7 @@ struct Group {
   int* class_counts;  // null unless several classes share the group and each has a limit
   Pick* picks;
   Route route;
-  int class_index, kept_slots, limit;
+  int class_index, top_k, kept_slots, limit;
   int candidates;     // atomic counter
   Progress progress;  // between waves
 };
@@ -90,7 +91,7 @@ struct Segment {
   Group* groups;
   Key* keys;  // the groups' lists, `slots` apart
   int slots;
-  bool split;  // a group per class
+  int split;  // a group per class
 };
 
 // The argument of most kernels.

@@ -1,0 +1,20 @@
+import pytest
+
+from tests import emulator
+from tests.devices import emulated_device, gpu_device
+
+
+@pytest.fixture(params=["emulated", "gpu"])
+def cuda(request):
+    """As `device`, without the CPU engine, which these tests compare against."""
+    return emulated_device() if request.param == "emulated" else gpu_device()
+
+
+@pytest.fixture
+def emulated():
+    """The emulated device, with its counts at zero and its settings restored afterwards."""
+    device = emulator.device()
+    settings = device.seed, device.memory_limit
+    device.reset_counts()
+    yield device
+    device.seed, device.memory_limit = settings

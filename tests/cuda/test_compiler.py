@@ -1,0 +1,116 @@
+"""The kernels compile for real GPUs, and agree with Python about every layout that the two share."""
+
+import functools
+import re
+import shutil
+import struct
+import subprocess
+
+import numpy as np
+import pytest
+
+from boxsieve.core import job, operand, table
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.cuda import compiler, footprint, schedule
+from boxsieve.cuda.compiler import KERNELS, Compiled, cached_cubin, compile_kernels
+from tests.emulator.build import build
+
+compiled = functools.cache(compile_kernels)
+architectures = pytest.mark.parametrize("architecture", [75, 90])
+
+
+@architectures
+def test_nvrtc_compiles_every_kernel_without_spills(architecture):
+    log = compiled(architecture).log
+    pattern = r"properties for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
+    local_bytes = {name: sum(map(int, sizes)) for name, *sizes in re.findall(pattern, log)}
+    assert set(re.findall(r"entry function '(\w+)'", log)) == set(schedule.KERNEL_NAMES) <= set(local_bytes)
+    assert not {name: size for name, size in local_bytes.items() if size and "rotated" not in name}
+    assert "warning" not in log
+
+
+@architectures
+def test_the_code_rounds_every_step_and_keeps_denormals(architecture):
+    instructions = set(re.findall(r"\s([a-z0-9]+(?:\.\w+)*\.f32)\s", compiled(architecture).ptx.decode()))
+    assert {"mul.rn.f32", "add.rn.f32", "div.rn.f32", "sqrt.rn.f32"} <= instructions
+    assert not [name for name in instructions if re.search(r"fma|mad|ftz|approx|div\.full|^(add|sub|mul)\.f32", name)]
+
+
+@architectures
+def test_the_cubin_is_a_whole_elf_file(architecture):
+    cubin = compiled(architecture).cubin
+    headers_at, sections_at, _, _, header_size, headers, section_size, sections = struct.unpack_from(
+        "QQIHHHHH", cubin, 32
+    )
+    assert cubin.startswith(b"\x7fELF")
+    assert len(cubin) >= max(headers_at + header_size * headers, sections_at + section_size * sections)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+@pytest.mark.parametrize("source", sorted(KERNELS.glob("*.cu")), ids=lambda path: path.name)
+def test_each_file_compiles_alone_with_nvcc(source, tmp_path):
+    options = [*compiler.OPTIONS, "-arch=sm_90", "--Werror=all-warnings", "--ptx"]
+    subprocess.run(["nvcc", *options, source, "-o", tmp_path / "kernel.ptx"], check=True)
+
+
+def test_an_architecture_that_nvrtc_lacks_is_named():
+    with pytest.raises(BoxsieveError, match="sm_20"):
+        compile_kernels(20)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Records each compile, in place of running it."""
+    asked = []
+    monkeypatch.setattr(compiler, "compile_kernels", lambda sm: asked.append(sm) or Compiled(b"%d" % sm, b"", ""))
+    return asked
+
+
+def test_the_cache_compiles_once_per_architecture_and_source(compiles, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert [cached_cubin(architecture) for architecture in (75, 90, 75)] == [b"75", b"90", b"75"]
+    monkeypatch.setattr(compiler, "KERNELS", shutil.copytree(KERNELS, tmp_path / "kernels"))
+    cached_cubin(75)
+    assert compiles == [75, 90]
+    (tmp_path / "kernels" / "block.cuh").write_text("// changed")
+    cached_cubin(75)
+    assert compiles == [75, 90, 75]
+
+
+def test_a_cache_that_cannot_be_written_is_skipped(compiles, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()  # root ignores permissions, but cannot make a folder inside a file
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert cached_cubin(90) == b"90"
+
+
+_STRUCTS = {name.title(): getattr(table, name) for name in "VIEW LEVEL SELECT DECODE SUPPRESS COLUMN PACK ROW".split()}  # noqa: SIM905
+_STRUCTS |= {"Share": footprint.SHARE, "Image": schedule.IMAGE}
+_ENUMS = [operand.DType, job.Shape, job.Coding, job.Clip, job.Method, job.Grouping, job.Field, job.Placement]
+_NUMBERS = {
+    "sizeof(Segment)": schedule.SEGMENT_BYTES,
+    "sizeof(Group)": schedule.GROUP_BYTES,
+    "sizeof(Origin)": schedule.ORIGIN.size,
+    "sizeof(Key)": footprint.KEY_BYTES,
+    "sizeof(Box)": footprint.BOX_BYTES,
+    "sizeof(Ranked)": footprint.RANKED_BYTES,
+    "sizeof(Pick)": footprint.PICK_BYTES,
+    "MAX_COLUMNS": table.MAX_COLUMNS,
+    **{name: getattr(footprint, name) for name in ("STRIP", "WAVE", "SELECT_TILE", "SELECT_ROWS", "PACK_TILE")},
+}
+
+
+def test_the_headers_mirror_the_python_layouts(tmp_path):
+    claims = [f"{expression} == {value}" for expression, value in _NUMBERS.items()]
+    claims += [f"std::has_unique_object_representations_v<{name}>" for name in ("Image", "Group", "Segment")]
+    for enum in [*_ENUMS, footprint.Route]:
+        claims += [f"int({enum.__name__}::{member.name}) == {member.value}" for member in enum]
+    for name, dtype in _STRUCTS.items():
+        claims.append(f"sizeof({name}) == {dtype.itemsize}")
+        for field, (kind, offset) in dtype.fields.items():
+            claims.append(f"offsetof({name}, {field}) == {offset} && sizeof({name}::{field}) == {kind.itemsize}")
+            claims.append(f"std::is_floating_point_v<decltype({name}::{field})> == {int(kind == np.float32)}")
+    for header in KERNELS.glob("*.cuh"):
+        shutil.copy(header, tmp_path)
+    lines = ['#include "work.cuh"', *[f"static_assert({claim});" for claim in claims]]
+    (tmp_path / "claims.cu").write_text("\n".join(lines))
+    build(tmp_path)
