@@ -43,6 +43,7 @@ class Plan:
         self.constants: list[np.ndarray] = []  # they follow the call's own arrays in `bind_inputs`
         self.cache: dict[object, Any] = {}  # what a space or an engine derives from the plan and keeps
         self.shapes = output_shapes(layout, job.images)
+        self.dtypes = [output.dtype for output in layout.outputs]
         self._array_count = array_count
         self._inputs: list[tuple[int, int, int]] = []  # byte position, which array, byte offset
         self._outputs: list[tuple[int, int, int]] = []

@@ -7,7 +7,7 @@ from numba import int64
 
 from boxsieve.core.job import Clip, Shape
 from boxsieve.core.operand import DType
-from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.decode import (
     ANCHOR,
     BOX,
@@ -18,8 +18,9 @@ from boxsieve.cpu.decode import (
     decode_rotated,
     decode_upright,
 )
+from boxsieve.cpu.keys import Indexing, indexing, key_class, key_row
 from boxsieve.cpu.lanes import WIDTH
-from boxsieve.cpu.memory import Pointer, Record, lanes_at, pointer, take
+from boxsieve.cpu.memory import Pointer, Record, lanes_at, pointer, prefetch, take
 from boxsieve.cpu.overlap import ROTATED_FIELDS
 from boxsieve.cpu.views import read_float, read_item
 
@@ -72,6 +73,7 @@ def image_info(rule: Record, index: int) -> ImageInfo:
 
 @compiled
 def _gather(view: Record, image: Image, chunk: Chunk, count: int, first_field: int, items: int) -> None:
+    out_of_line()
     row_stride, class_stride, item_stride = view.row_stride, view.class_stride, view.item_stride
     start = image.number * view.image_stride + image.first_row * row_stride
     numbers, floats = chunk.numbers + first_field * WIDTH, pointer(view.address, np.float32) + start
@@ -90,6 +92,29 @@ def _gather(view: Record, image: Image, chunk: Chunk, count: int, first_field: i
 
 
 @inlined
+def _prefetch_view(view: Record, image: Image, keys: Pointer, count: int, layout: Indexing) -> None:
+    if view.address == 0 or view.dtype != DType.FLOAT32:
+        return
+    row_stride, class_stride, item_stride = view.row_stride, view.class_stride, view.item_stride
+    floats = pointer(view.address, np.float32) + (image.number * view.image_stride + image.first_row * row_stride)
+    for index in range(count):
+        first = floats + (key_row(keys[index], layout) * row_stride + key_class(keys[index], layout) * class_stride)
+        prefetch(first)
+        if item_stride > 1:
+            for item in range(1, 4):
+                prefetch(first + item * item_stride)
+
+
+@compiled
+def prefetch_boxes(job: Record, image: Image, keys: Pointer, count: int) -> None:
+    """Start reading the next chunk's numbers, which lie scattered, while this chunk is suppressed."""
+    out_of_line()
+    _prefetch_view(job.level.boxes, image, keys, count, indexing(job))
+    _prefetch_view(job.level.anchors, image, keys, count, indexing(job))
+    _prefetch_view(job.level.variances, image, keys, count, indexing(job))
+
+
+@inlined
 def _shift_anchors(level: Record, upright: bool, chunk: Chunk, count: int) -> None:
     for index in range(count):
         y, x = divmod(np.uint32(chunk.rows[index]), np.uint32(level.grid_width))
@@ -103,6 +128,7 @@ def _shift_anchors(level: Record, upright: bool, chunk: Chunk, count: int) -> No
 @compiled
 def decode_chunk(job: Record, image: Image, info: ImageInfo, chunk: Chunk, count: int) -> int:
     """Decode the first `count` candidates, and return a bit for each that is not dropped."""
+    out_of_line()
     level, rule, wanted = job.level, job.decode, -1 if count == CHUNK else (1 << count) - 1
     if level.boxes.address == 0:
         return wanted

@@ -5,12 +5,24 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.extending import intrinsic
 
 # The engine allocates only from its workspace, so it needs no reference counting.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
-compiled = numba.njit(no_cpython_wrapper=True, **OPTIONS)
+compiled = numba.njit(no_cpython_wrapper=True, forceinline=False, **OPTIONS)
 inlined = numba.njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)
+
+
+@intrinsic
+def out_of_line(typing_context: Any) -> Any:
+    """Keep the calling function from being inlined. A hot loop inside one huge function runs out of registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.function.attributes.add("noinline")
+        return context.get_dummy_value()
+
+    return numba.none(), emit
 
 
 def source_digest() -> str:

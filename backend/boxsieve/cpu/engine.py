@@ -1,11 +1,11 @@
 """The CPU engine's Python side: workspaces, and spreading a batch over threads."""
 
-import ctypes
 import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from ctypes import addressof, c_char
 
 import numpy as np
 
@@ -16,12 +16,13 @@ from boxsieve.cpu.protocol import DECODE, FOUND, PACK, SEARCH, WORKSPACE, Worksp
 _FIRST_WORKSPACE = 1 << 20
 _LARGEST_IDLE_WORKSPACE = 64 << 20
 _PAIRS_PER_THREAD = 40_000  # below this, waking a thread costs more than it saves
+_view_of = c_char.from_buffer
 _compiling = threading.Lock()
 
 
 def address_of(buffer: bytearray | np.ndarray) -> int:
     """Of a writable, contiguous buffer that is not empty."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # type: ignore[arg-type]
+    return addressof(_view_of(buffer))  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -10,9 +10,9 @@ import numpy as np
 from numba import float64, int64
 
 from boxsieve.core.job import Shape
-from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.keys import key_score, make_key, sort_keys
-from boxsieve.cpu.lanes import WIDTH, Lanes, bits, is_nan, splat
+from boxsieve.cpu.lanes import WIDTH, splat
 from boxsieve.cpu.memory import Pointer, Record, address_of, lanes_at, pointer, take, take_zeros
 from boxsieve.cpu.overlap import (
     AREA,
@@ -22,14 +22,6 @@ from boxsieve.cpu.overlap import (
     X2,
     Y1,
     Y2,
-    block_bounds,
-    block_frame,
-    box_bounds,
-    box_frame,
-    intersection_ceiling,
-    iou,
-    rotated_intersection,
-    upright_intersection,
 )
 
 _AXIS = np.dtype([("origin", "f4"), ("scale", "f4"), ("last", "f4"), ("cells", "i4")], align=True)
@@ -37,10 +29,12 @@ GROUP = np.dtype(
     [("all", "i8"), ("wide", "i8"), ("cells", "i8"), ("count", "i8"), ("regrid_at", "i8"), ("x", _AXIS), ("y", _AXIS)],
     align=True,
 )
-_FIRST_GRID = 96
+MEETING = np.dtype([("block", "i8"), ("box", "i8"), ("candidate", "i8")], align=True)
+_FIRST_GRID = 128
 _GRID_GROWTH = 4
 _BOXES_PER_CELL = 2  # when a grid is built
 _MOST_CELLS = 16  # a kept box that reaches more is `wide`; a candidate that does meets `all`
+MOST_MEETINGS = _MOST_CELLS + 1  # of one candidate
 _SAMPLES = 24
 _USED = 15
 
@@ -83,13 +77,19 @@ def new_group(bound: np.float32, workspace: Record) -> int:
 
 
 @inlined
-def _older(block: int) -> int:
+def chain_parts(chain: int) -> tuple[int, int]:
+    """Return the newest block and how many of its lanes are in use."""
+    return chain & ~_USED, chain & _USED
+
+
+@inlined
+def older_block(block: int) -> int:
     return pointer(block, np.int64)[-1]
 
 
 @inlined
 def _append(chain: int, box: Pointer, rotated: bool, workspace: Record) -> int:
-    fields, used, block = ROTATED_FIELDS if rotated else UPRIGHT_FIELDS, chain & _USED, chain & ~_USED
+    fields, (block, used) = ROTATED_FIELDS if rotated else UPRIGHT_FIELDS, chain_parts(chain)
     if 0 < used < WIDTH:
         target = pointer(block, np.float32) + used
         for field in range(UPRIGHT_FIELDS):
@@ -102,40 +102,6 @@ def _append(chain: int, box: Pointer, rotated: bool, workspace: Record) -> int:
     for field in range(fields):
         fresh[field] = splat(box[field * WIDTH])  # unused lanes repeat the first, so they need no mask
     return address_of(fresh) + 1
-
-
-@inlined
-def _suppressing(overlap: Lanes, bound: np.float32, shape: Geometry) -> int:
-    return bits((overlap > bound) | (is_nan(overlap) & shape.nan_suppresses))
-
-
-@compiled
-def _rotated_chain_suppresses(block: int, box: Pointer, bound: np.float32, shape: Geometry) -> bool:
-    candidate = box_bounds(box)
-    while block:
-        lanes = lanes_at(block)
-        kept = block_bounds(lanes)
-        ceiling = intersection_ceiling(kept, candidate)
-        if _suppressing(iou(ceiling, kept, candidate), bound, shape):
-            exact = rotated_intersection(block_frame(lanes), box_frame(box), ceiling)
-            if _suppressing(iou(exact, kept, candidate), bound, shape):
-                return True
-        block = _older(block)
-    return False
-
-
-@inlined
-def _chain_suppresses(chain: int, box: Pointer, bound: np.float32, shape: Geometry) -> bool:
-    block = chain & ~_USED
-    if shape.rotated:
-        return _rotated_chain_suppresses(block, box, bound, shape)
-    candidate, pixel, min_gap = box_bounds(box), splat(shape.pixel), splat(shape.min_gap)
-    while block:
-        kept = block_bounds(lanes_at(block))
-        if _suppressing(iou(upright_intersection(kept, candidate, pixel, min_gap), kept, candidate), bound, shape):
-            return True
-        block = _older(block)
-    return False
 
 
 @inlined
@@ -171,22 +137,33 @@ def _reached_cells(group: Record, box: Pointer, reach: np.float32, shape: Geomet
 
 
 @inlined
-def is_suppressed(group: Record, box: Pointer, bound: np.float32, shape: Geometry) -> bool:
+def _add_meeting(meetings: Pointer, count: int, chain: int, box: Pointer, candidate: int) -> int:
+    meeting = meetings[count]
+    meeting.block, meeting.box, meeting.candidate = chain_parts(chain)[0], address_of(box), candidate
+    return count + 1
+
+
+@inlined
+def list_meetings(group: Record, box: Pointer, candidate: int, shape: Geometry, meetings: Pointer, count: int) -> int:
+    """Append the chains that hold every kept box which might suppress this one."""
     rest = group.all
     if group.cells:
         first, across, down = _reached_cells(group, box, shape.candidate_reach, shape)
-        for line in range(down):
-            cells = pointer(group.cells, np.int64) + (first + line * group.x.cells)
-            for column in range(across):
-                if _chain_suppresses(cells[column], box, bound, shape):
-                    return True
+        cells = pointer(group.cells, np.int64) + first
+        if across * down == 1:
+            count = _add_meeting(meetings, count, cells[0], box, candidate)
+        else:
+            for line in range(down):
+                for column in range(across):
+                    count = _add_meeting(meetings, count, cells[line * group.x.cells + column], box, candidate)
         if down:
             rest = group.wide
-    return rest != 0 and _chain_suppresses(rest, box, bound, shape)
+    return _add_meeting(meetings, count, rest, box, candidate) if rest or not group.cells else count
 
 
 @compiled
 def _add_to_grid(group: Record, box: Pointer, shape: Geometry, workspace: Record) -> None:
+    out_of_line()
     first, across, down = _reached_cells(group, box, shape.kept_reach, shape)
     if down == 0:
         group.wide = _append(group.wide, box, shape.rotated, workspace)
@@ -201,10 +178,10 @@ def _spread(group: Record, low_field: int, shape: Geometry, workspace: Record) -
     """Return where most centres begin and end along one axis, and a large reach. Outliers do not move them."""
     mark = workspace.top
     centres, sizes = take(workspace, _SAMPLES, np.int64), take(workspace, _SAMPLES, np.int64)
-    block, blocks, passed = group.all & ~_USED, group.count // WIDTH, 0
+    block, blocks, passed = chain_parts(group.all)[0], group.count // WIDTH, 0
     for sample in range(_SAMPLES):
         while passed < sample * blocks // _SAMPLES:
-            block, passed = _older(block), passed + 1
+            block, passed = older_block(block), passed + 1
         box = pointer(block, np.float32) + sample * 3 % WIDTH
         low, high = box[low_field * WIDTH], box[(low_field + 2) * WIDTH]
         centres[sample] = make_key(low * np.float32(0.5) + high * np.float32(0.5), sample)
@@ -228,6 +205,7 @@ def _set_axis(axis: Record, start: float, stop: float, side: float, most: int) -
 
 @compiled
 def _regrid(group: Record, shape: Geometry, workspace: Record) -> None:
+    out_of_line()
     left, right, reach_x = _spread(group, int64(X1), shape, workspace)
     top, bottom, reach_y = _spread(group, int64(Y1), shape, workspace)
     most = group.count // _BOXES_PER_CELL
@@ -236,11 +214,11 @@ def _regrid(group: Record, shape: Geometry, workspace: Record) -> None:
     _set_axis(group.y, top, bottom, max(side, reach_y), 2 * most // group.x.cells)
     group.cells = address_of(take_zeros(workspace, group.x.cells * group.y.cells, np.int64))
     group.wide, group.regrid_at = 0, group.count * _GRID_GROWTH
-    block, used = group.all & ~_USED, group.all & _USED
+    block, used = chain_parts(group.all)
     while block:
         for lane in range(used):
             _add_to_grid(group, pointer(block, np.float32) + lane, shape, workspace)
-        block, used = _older(block), WIDTH
+        block, used = older_block(block), WIDTH
 
 
 @inlined

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64
 
-from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.memory import Pointer, Record, bit_length, reinterpret, take, take_zeros
 
 INDEX_MASK = 0xFFFFFFFF
@@ -95,6 +95,23 @@ def _sort_by_leading_bits(keys: Pointer, count: int, workspace: Record) -> tuple
         keys[place], high_starts[digit] = key, place + 1
     workspace.top = mark
     return lowest, shift
+
+
+@compiled
+def keys_by_class(job: Record, keys: Pointer, count: int, workspace: Record) -> Pointer:
+    """Return the keys by ascending class, each class in its present order."""
+    out_of_line()
+    layout, starts = indexing(job), take_zeros(workspace, job.level.classes + 1, np.int32)
+    grouped = take(workspace, count, np.int64)
+    for index in range(count):
+        starts[key_class(keys[index], layout) + 1] += 1
+    for class_ in range(job.level.classes):
+        starts[class_ + 1] += starts[class_]
+    for index in range(count):
+        key = keys[index]
+        place = starts[key_class(key, layout)]
+        grouped[place], starts[key_class(key, layout)] = key, place + 1
+    return grouped
 
 
 @compiled

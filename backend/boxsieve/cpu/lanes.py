@@ -127,14 +127,28 @@ def where(typing_context: Any, mask: Any, chosen: Any, other: Any) -> Typed:
     return LANES(mask, chosen, other), emit
 
 
+def _load_64(builder: Any, address: Any, element: Any) -> Any:
+    vector = ir.VectorType(element, 64)
+    return builder.load(builder.inttoptr(address, vector.as_pointer()), align=1, typ=vector)
+
+
 @intrinsic
 def bits_at_least(typing_context: Any, floats: Any, weight: Any, lowest: Any) -> Typed:
     """Bit i says whether `floats[i] * weight >= lowest`, for 64 values."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = ir.VectorType(ir.FloatType(), 64)
-        loaded = builder.load(builder.inttoptr(values[0], vector.as_pointer()), align=1, typ=vector)
-        weighted = builder.fmul(loaded, _repeat(builder, values[1], 64))
+        weighted = builder.fmul(_load_64(builder, values[0], ir.FloatType()), _repeat(builder, values[1], 64))
         return builder.bitcast(builder.fcmp_ordered(">=", weighted, _repeat(builder, values[2], 64)), ir.IntType(64))
 
     return types.int64(floats, types.float32, types.float32), emit
+
+
+@intrinsic
+def bits_equal(typing_context: Any, integers: Any, value: Any) -> Typed:
+    """Bit i says whether `integers[i] == value`, for 64 int32 values."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        equal = builder.icmp_signed("==", _load_64(builder, values[0], _INT32), _repeat(builder, values[1], 64))
+        return builder.bitcast(equal, ir.IntType(64))
+
+    return types.int64(integers, types.int32), emit

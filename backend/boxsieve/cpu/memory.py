@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from boxsieve.cpu.compiler import inlined
@@ -100,6 +101,11 @@ def lowest_bit(typing_context: Any, value: Any) -> Typed:
 
 
 @intrinsic
+def bit_count(typing_context: Any, value: Any) -> Typed:
+    return types.int64(types.int64), lambda context, builder, _, values: builder.ctpop(values[0])
+
+
+@intrinsic
 def bit_length(typing_context: Any, value: Any) -> Typed:
     """Of a value read as unsigned."""
 
@@ -107,6 +113,20 @@ def bit_length(typing_context: Any, value: Any) -> Typed:
         return builder.sub(_INT64(64), builder.ctlz(values[0], ir.IntType(1)(0)))
 
     return types.int64(types.int64), emit
+
+
+@intrinsic
+def prefetch(typing_context: Any, target: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        byte_pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(
+            function, [builder.inttoptr(values[0], byte_pointer), int32(0), int32(3), int32(1)]
+        )  # read, keep, data
+        return context.get_dummy_value()
+
+    return types.none(target), emit
 
 
 @inlined

@@ -7,7 +7,7 @@ from boxsieve.core.job import Field, Placement, Shape
 from boxsieve.core.operand import DType
 from boxsieve.cpu.arithmetic import sigmoid
 from boxsieve.cpu.chunk import CHUNK, Chunk, Image, decode_chunk, image_info, new_chunk, slot
-from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.decode import OUTPUT_FIELDS
 from boxsieve.cpu.lanes import WIDTH, first_lane, splat
 from boxsieve.cpu.memory import Pointer, Record, pointer
@@ -33,15 +33,23 @@ def _add_one(column: Record, offset: int) -> None:
         pointer(column.address, np.float32)[offset] += np.float32(1)
 
 
+@inlined
+def _fill_with(target: Pointer, start: int, stop: int, value: int) -> None:
+    for offset in range(start, stop):
+        target[offset] = value
+
+
 @compiled
 def _fill(column: Record, start: int, stop: int) -> None:
-    if column.width == column.row_stride:
-        for offset in range(start * column.width, stop * column.width):
-            _write_integer(column, offset, column.fill)
-        return
-    for row in range(start, stop):
-        for item in range(column.width):
-            _write_integer(column, row * column.row_stride + item, column.fill)
+    """Fill whole rows of the output that this column begins."""
+    out_of_line()
+    start, stop = start * column.row_stride, stop * column.row_stride
+    if column.dtype == DType.INT32:
+        _fill_with(pointer(column.address, np.int32), start, stop, column.fill)
+    elif column.dtype == DType.INT64:
+        _fill_with(pointer(column.address, np.int64), start, stop, column.fill)
+    else:
+        _fill_with(pointer(column.address, np.float32), start, stop, column.fill)
 
 
 @inlined
@@ -68,12 +76,13 @@ def _transform_box(job: Record, image: int, box: Pointer) -> None:
 
 @inlined
 def _copy_row(column: Record, offset: int, source: Record, image: int, row: int) -> None:
-    for item in range(column.width):
-        origin = row_offset(source, image, row) + item * source.item_stride
-        if column.dtype == DType.FLOAT32:
-            pointer(column.address, np.float32)[offset + item] = read_float(source, origin)
-        else:
-            _write_integer(column, offset + item, read_integer(source, origin))
+    origin, step, floats = row_offset(source, image, row), source.item_stride, pointer(column.address, np.float32)
+    if column.dtype != DType.FLOAT32:
+        for item in range(column.width):
+            _write_integer(column, offset + item, read_integer(source, origin + item * step))
+    else:
+        for item in range(column.width):
+            floats[offset + item] = read_float(source, origin + item * step)
 
 
 @inlined
@@ -133,8 +142,10 @@ def _write_class_counts(column: Record, image: int, survivors: Pointer, count: i
 def pack_job(job: Record, found: Pointer) -> None:
     rule = job.pack
     end_to_end = rule.placement == Placement.PACKED or rule.placement == Placement.TRIMMED
+    filled_width = 0  # of the output that the last column belonged to
     for index in range(rule.column_count):
-        column, total = rule.columns[index], 0
+        column, total, begins_output = rule.columns[index], 0, filled_width == 0
+        filled_width = 0 if filled_width + column.width == column.row_stride else filled_width + column.width
         for image in range(job.images):
             survivors, count = pointer(found[image].survivors, SURVIVOR), found[image].count
             counted = max(count, int64(rule.placeholder))
@@ -145,12 +156,13 @@ def pack_job(job: Record, found: Pointer) -> None:
             elif column.field != Field.TOTAL:
                 start = total if end_to_end else image * rule.capacity
                 stop = start + (counted if end_to_end else rule.capacity)
-                _fill(column, start if rule.placement == Placement.AT_RANK else start + count, stop)
+                if begins_output:
+                    _fill(column, start if rule.placement == Placement.AT_RANK else start + count, stop)
                 _write_rows(job, column, image, survivors, count, start)
             total += counted
         if column.field == Field.TOTAL:
             _write_integer(column, 0, total)
-        elif column.field < Field.COUNT and rule.placement == Placement.PACKED:
+        elif begins_output and column.field < Field.COUNT and rule.placement == Placement.PACKED:
             _fill(column, total, job.images * rule.capacity)
 
 

@@ -6,7 +6,7 @@ from boxsieve.core.job import Method
 from boxsieve.cpu.chunk import Image
 from boxsieve.cpu.compiler import compiled, inlined
 from boxsieve.cpu.greedy import suppress_greedily
-from boxsieve.cpu.keys import INDEX_MASK, sort_keys
+from boxsieve.cpu.keys import INDEX_MASK, keys_by_class, sort_keys
 from boxsieve.cpu.memory import Pointer, Record, address_of, take
 from boxsieve.cpu.select import select
 from boxsieve.cpu.soft import suppress_softly
@@ -36,6 +36,8 @@ def _search_level(job: Record, number: int, workspace: Record) -> tuple[Pointer,
         for index in range(selected):
             keys[index] &= INDEX_MASK
     sort_keys(keys, selected, workspace)
+    if job.pack.by_class and job.image_limit >= min(candidates, int64(job.level.classes) * job.class_limit):
+        keys = keys_by_class(job, keys, candidates, workspace)  # nothing ends early, and one group at a time is faster
     survivors = take(workspace, min(candidates, job.image_limit), SURVIVOR)
     return survivors, suppress_greedily(job, image, keys, candidates, survivors, workspace), candidates
 

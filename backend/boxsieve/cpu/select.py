@@ -7,12 +7,15 @@ from numba import int64
 
 from boxsieve.core.operand import DType
 from boxsieve.cpu.chunk import Image
-from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.keys import INDEX_MASK, indexing, key_class, key_row, key_score, make_key, sort_keys
 from boxsieve.cpu.lanes import WIDTH, bits, bits_at_least
-from boxsieve.cpu.memory import Pointer, Record, address_of, lanes_at, lowest_bit, pointer, reserve, take
+from boxsieve.cpu.memory import Pointer, Record, address_of, lanes_at, lowest_bit, pointer, prefetch, reserve, take
 from boxsieve.cpu.views import half_to_float, read_float, row_offset
 
+_WORD = np.dtype([("hits", "i8"), ("scores", "i8"), ("weight", "f4"), ("position", "i4")], align=True)  # of 64 scores
+_WORDS = 64  # one bit each in an int64
+_PREFETCH_DISTANCE = 1024  # scores
 _SAMPLES = 1024
 _SAMPLE_STEP = 0x9E3779B1  # the golden ratio, which no row length resonates with
 
@@ -66,68 +69,80 @@ def _score_lines(job: Record, image: Image, workspace: Record) -> Lines:
 
 
 @inlined
-def _append_hits(hits: int, scores: Pointer, weight: np.float32, position: int, keys: Pointer, count: int) -> int:
-    while hits:
-        bit = lowest_bit(hits)
-        keys[count] = make_key(scores[bit] * weight, position + bit)
-        count += 1
-        hits &= hits - 1
-    return count
-
-
-@inlined
-def _scan_run(
-    scores: Pointer,
-    length: int,
-    weight: np.float32,
-    floor: np.float32,
-    position: int,
-    keys: Pointer,
-    count: int,
-    workspace: Record,
-) -> int:
-    index = 0
-    while index + 64 <= length:
-        hits = bits_at_least(scores + index, weight, floor)
-        if hits:
-            reserve(workspace, address_of(keys + (count + 64)))
-            count = _append_hits(hits, scores + index, weight, position + index, keys, count)
-        index += 64
-    hits, rest = 0, index
+def _last_hits(scores: Pointer, length: int, weight: np.float32, floor: np.float32) -> int:
+    """As `bits_at_least`, for fewer than 64 scores."""
+    hits = index = 0
     while index + WIDTH <= length:
-        hits |= bits(lanes_at(scores + index)[0] * weight >= floor) << (index - rest)
+        hits |= bits(lanes_at(scores + index)[0] * weight >= floor) << index
         index += WIDTH
     while index < length:
-        hits |= int64(scores[index] * weight >= floor) << (index - rest)
+        hits |= int64(scores[index] * weight >= floor) << index
         index += 1
-    reserve(workspace, address_of(keys + (count + 64)))
-    return _append_hits(hits, scores + rest, weight, position + rest, keys, count)
+    return hits
 
 
 @compiled
-def _scan(job: Record, image: Image, lines: Lines, floor: np.float32, keys: Pointer, workspace: Record) -> int:
-    """Write a key for each score that passes, with its position among the lines in place of the index."""
-    count = 0
-    if lines.stride == lines.length and not lines.weighted:
-        return _scan_run(lines.first, lines.runs * lines.length, np.float32(1), floor, count, keys, count, workspace)
-    for line in range(lines.runs):
-        weight = _row_weight(job, image, line) if lines.weighted else np.float32(1)
-        scores = lines.first + line * lines.stride
-        count = _scan_run(scores, lines.length, weight, floor, line * lines.length, keys, count, workspace)
+def _write_keys(words: Pointer, unfinished: int, keys: Pointer, count: int, workspace: Record) -> int:
+    """Take one hit from each word in turn. A loop over one word's hits would end on a mispredicted branch."""
+    out_of_line()
+    while unfinished:
+        reserve(workspace, address_of(keys + (count + _WORDS)))
+        this_turn, unfinished = unfinished, 0
+        while this_turn:
+            index = lowest_bit(this_turn)
+            this_turn &= this_turn - 1
+            word = words[index]
+            bit, later_hits = lowest_bit(word.hits), word.hits & (word.hits - 1)
+            keys[count] = make_key(pointer(word.scores, np.float32)[bit] * word.weight, word.position + bit)
+            word.hits = later_hits
+            unfinished |= int64(later_hits != 0) << index
+            count += 1
     return count
 
 
+@compiled
+def _scan(job: Record, image: Image, lines: Lines, floor: np.float32, words: Pointer, workspace: Record) -> int:
+    """Write a key for each score that passes, with its position among the lines in place of the index."""
+    out_of_line()
+    keys, count, filled, with_hits = pointer(workspace.top, np.int64), 0, 0, 0
+    joined = lines.stride == lines.length and not lines.weighted
+    runs, length = (1, lines.runs * lines.length) if joined else (lines.runs, lines.length)
+    for line in range(runs):
+        weight = _row_weight(job, image, line) if lines.weighted else np.float32(1)
+        for start in range(0, length, 64):
+            scores, word = lines.first + (line * lines.stride + start), words[filled]
+            for cache_line in range(4):  # the hardware's own prefetch stops at every page, and while keys are written
+                prefetch(scores + (_PREFETCH_DISTANCE + 16 * cache_line))
+            if start + 64 <= length:
+                hits = bits_at_least(scores, weight, floor)
+            else:
+                hits = _last_hits(scores, length - start, weight, floor)
+            word.hits, word.scores, word.weight, word.position = hits, address_of(scores), weight, line * length + start
+            with_hits |= int64(hits != 0) << filled
+            filled += 1
+            if filled == _WORDS:
+                count, filled, with_hits = _write_keys(words, with_hits, keys, count, workspace), 0, 0
+    return _write_keys(words, with_hits, keys, count, workspace)
+
+
 @inlined
-def _positions_to_indices(job: Record, lines: Lines, keys: Pointer, count: int) -> int:
-    layout, skipped, reciprocal, kept = indexing(job), job.select.skipped_class, 1.0 / lines.length, 0
+def _positions_to_indices(job: Record, lines: Lines, keys: Pointer, count: int) -> None:
+    layout, reciprocal = indexing(job), 1.0 / lines.length
+    line_shift = layout.row_shift if lines.are_rows else layout.class_shift
+    within_shift = layout.class_shift if lines.are_rows else layout.row_shift
     for index in range(count):
-        key = keys[index]
-        position = key & INDEX_MASK
-        line = int64((position + 0.5) * reciprocal)
-        within = position - line * lines.length
-        row, class_ = (line, within) if lines.are_rows else (within, line)
-        keys[kept] = (key - position) | row << layout.row_shift | class_ << layout.class_shift
-        kept += class_ != skipped
+        position = keys[index] & INDEX_MASK
+        line = int64(np.int32((np.int32(position) + 0.5) * reciprocal))
+        keys[index] = (keys[index] - position) | line << line_shift | (position - line * lines.length) << within_shift
+
+
+@inlined
+def _without_skipped_class(job: Record, keys: Pointer, count: int) -> int:
+    layout, kept = indexing(job), 0
+    class_bits, skipped = layout.class_mask << layout.class_shift, job.select.skipped_class << layout.class_shift
+    for index in range(count):
+        key = keys[kept] = keys[index]
+        kept += key & class_bits != skipped
     return kept
 
 
@@ -164,8 +179,13 @@ def _apply_floors_and_gate(job: Record, image: Image, keys: Pointer, count: int)
 @compiled
 def _candidates(job: Record, image: Image, lines: Lines, floor: np.float32, workspace: Record) -> int:
     """Write their keys at the top of the workspace, without taking it."""
+    out_of_line()
+    words = take(workspace, _WORDS, _WORD)
     keys = pointer(workspace.top, np.int64)
-    count = _positions_to_indices(job, lines, keys, _scan(job, image, lines, floor, keys, workspace))
+    count = _scan(job, image, lines, floor, words, workspace)
+    _positions_to_indices(job, lines, keys, count)
+    if job.select.skipped_class >= 0:
+        count = _without_skipped_class(job, keys, count)
     if job.select.best_class_only:
         count = _best_of_each_row(job, image, keys, count, workspace)
     if job.select.class_floors.address or job.select.row_gate.address:

@@ -4,7 +4,7 @@ import numpy as np
 from numba import int64
 
 from boxsieve.core.operand import DType
-from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.memory import Record, pointer, reinterpret
 
 
@@ -18,9 +18,8 @@ def half_to_float(half: int) -> np.float32:
 
 
 @compiled
-def read_float(view: Record, offset: int) -> np.float32:
-    if view.dtype == DType.FLOAT32:
-        return pointer(view.address, np.float32)[offset]
+def _read_converted(view: Record, offset: int) -> np.float32:
+    out_of_line()
     if view.dtype == DType.FLOAT16:
         return half_to_float(int64(pointer(view.address, np.uint16)[offset]))
     if view.dtype == DType.BFLOAT16:
@@ -30,6 +29,11 @@ def read_float(view: Record, offset: int) -> np.float32:
     if view.dtype == DType.INT32:
         return np.float32(pointer(view.address, np.int32)[offset])
     return np.float32(pointer(view.address, np.int64)[offset])
+
+
+@inlined
+def read_float(view: Record, offset: int) -> np.float32:
+    return pointer(view.address, np.float32)[offset] if view.dtype == DType.FLOAT32 else _read_converted(view, offset)
 
 
 @compiled

@@ -25,7 +25,7 @@ R = TypeVar("R")
 
 _PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 _OUTPUT_TENSORS = frozenset({"output_transform", "output_size"})
-_CACHED_PLANS = 256
+_CACHED_PLANS = 1024
 
 
 class Overrides(NamedTuple):
@@ -221,7 +221,9 @@ def _torch_is_tracing(arguments: Mapping[str, Any]) -> bool:
 def run_alone(call: Call) -> Any:
     plan, space = call.plan, call.space
     if plan.layout.placement is not Placement.TRIMMED:
-        return run_together((call,))[0][0]
+        result = _allocate(call, plan.shapes)
+        (space.engine.decode if plan.layout.placement is Placement.EVERY_BOX else space.engine.run)((plan,), call.table)
+        return result
     survivors = space.engine.search((plan,), call.table)
     shapes = output_shapes(plan.layout, plan.job.images, survivors.total())
     for array, check in call.unchecked:  # the device is idle by now
@@ -244,12 +246,12 @@ def run_together(calls: Sequence[Call]) -> tuple[list[Any], Survivors | None]:
 
 
 def _allocate(call: Call, shapes: list[tuple[int, ...]]) -> Any:
-    layout, empty = call.plan.layout, call.space.empty
-    arrays, addresses = zip(
-        *[empty(shape, out.dtype) for shape, out in zip(shapes, layout.outputs, strict=True)], strict=True
-    )
+    arrays, addresses = [], []
+    for array, address in map(call.space.empty, shapes, call.plan.dtypes):
+        arrays.append(array)
+        addresses.append(address)
     call.plan.bind_outputs(call.table, addresses)
-    return layout.result(*arrays)
+    return call.plan.layout.result(*arrays)
 
 
 def _check_capacity(capacity: int, arguments: Mapping[str, Any]) -> None:

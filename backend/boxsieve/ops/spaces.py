@@ -8,6 +8,7 @@ import numpy as np
 from boxsieve.core.engine import Array, Space
 from boxsieve.cpu.spaces import NUMPY, torch_host_space
 
+_NUMPY_ARRAY = frozenset({np.ndarray})
 _DLPACK_HOST = (1, 3)  # CPU, pinned
 _DLPACK_CUDA = (2, 13)  # device, managed
 
@@ -47,6 +48,8 @@ def gather(names: Sequence[str], given: Sequence[Array], space: Space | None) ->
 
     An array library's refusal is raised again under the argument's name.
     """
+    if (space is None or space is NUMPY) and _NUMPY_ARRAY.issuperset(map(type, given)):
+        return NUMPY, [NUMPY] * len(given), list(given)
     homes: list[Space] = []
     arrays: list[Array] = []
     try:

@@ -1,0 +1,69 @@
+"""Which group each candidate belongs to."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import int64
+
+from boxsieve.core.job import Grouping
+from boxsieve.core.operand import DType
+from boxsieve.cpu.chunk import CHUNK, Chunk, Image
+from boxsieve.cpu.compiler import compiled, inlined, out_of_line
+from boxsieve.cpu.kept import GROUP, new_group
+from boxsieve.cpu.memory import Pointer, Record, bit_length, pointer, reinterpret, take, take_zeros
+from boxsieve.cpu.views import read_float, read_integer, row_offset
+
+_HASH_FACTOR = 0x9E3779B97F4A7C15
+
+
+class Groups(NamedTuple):
+    """A group's place is its class, or where its label lies in `labels`."""
+
+    places: Pointer  # of the chunk's candidates
+    addresses: Pointer  # by place; 0 until a candidate needs the group
+    labels: Pointer
+    label_bits: int
+
+
+@inlined
+def new_groups(job: Record, candidates: int, workspace: Record) -> Groups:
+    label_bits = bit_length(candidates) + 1
+    labels = 1 << label_bits if job.suppress.grouping == Grouping.LABEL else 0
+    places, addresses = take(workspace, CHUNK, np.int32), take_zeros(workspace, labels + job.level.classes, np.int64)
+    return Groups(places, addresses, take(workspace, labels, np.int64), label_bits)
+
+
+@inlined
+def _label(rule: Record, image: Image, row: int) -> int:
+    offset = row_offset(rule.labels, image.number, row)
+    if rule.truncate_labels or rule.labels.dtype >= DType.INT32:
+        return read_integer(rule.labels, offset)
+    return int64(reinterpret(read_float(rule.labels, offset) + np.float32(0), np.int32))
+
+
+@inlined
+def _label_place(label: int, groups: Groups) -> int:
+    """Labels are any integers, so they have an open-addressed table that is never more than half full."""
+    place = int64(np.uint64(label) * np.uint64(_HASH_FACTOR) >> np.uint64(64 - groups.label_bits))
+    while groups.addresses[place] and groups.labels[place] != label:
+        place = (place + 1) & ((1 << groups.label_bits) - 1)
+    groups.labels[place] = label
+    return place
+
+
+@compiled
+def find_groups(job: Record, image: Image, chunk: Chunk, size: int, groups: Groups, workspace: Record) -> None:
+    out_of_line()
+    grouping = job.suppress.grouping
+    for index in range(size):
+        place = int64(chunk.classes[index]) if grouping == Grouping.CLASS else 0
+        if grouping == Grouping.LABEL:
+            place = _label_place(_label(job.suppress, image, chunk.rows[index]), groups)
+        groups.places[index] = place
+        if not groups.addresses[place]:
+            groups.addresses[place] = new_group(job.suppress.bound, workspace)
+
+
+@inlined
+def group_of(groups: Groups, candidate: int) -> Record:
+    return pointer(groups.addresses[groups.places[candidate]], GROUP)[0]
