@@ -127,4 +127,5 @@ def _as_text(photo: str, result: _Result) -> str:
         lines.append(f"  {label:<{width}}  {score:.2f}  [{', '.join(f'{value:.0f}' for value in box)}]")
     if result.picture is not None:
         lines.append(f"  drawn in {result.picture}")
-    return "\n".join(lines).encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+    # The terminal may lack a label's letters, and a file's name need not be text at all.
+    return "\n".join(lines).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)

@@ -50,7 +50,7 @@ def cut_pipeline(own: OwnGraph, node: onnx.NodeProto) -> Pipeline:
 
     nodes = NodeList("cut")
     nms_inputs = _nms_inputs(own, nodes, node_inputs, samples)
-    passed_on = {}
+    passed_on: dict[str, Tensor] = {}
     for name in dict.fromkeys([*early_outputs, *carried]):
         output = nodes.add("Identity", name, output=f"carried_{len(passed_on)}")
         passed_on[name] = own.batch_first(name, samples[name])._replace(name=output)

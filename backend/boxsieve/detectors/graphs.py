@@ -83,8 +83,10 @@ def extract(
 
 def prefix_names(graph: onnx.GraphProto, prefix: str) -> None:
     """Rename every tensor, so that none can collide with a name that is added later."""
-    for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        named.name = prefix + named.name
+    for info in (*graph.input, *graph.output, *graph.value_info):
+        info.name = prefix + info.name
+    for weights in graph.initializer:
+        weights.name = prefix + weights.name
     for node in graph.node:
         node.input[:] = [name and prefix + name for name in node.input]
         node.output[:] = [name and prefix + name for name in node.output]

@@ -20,7 +20,7 @@ INPUT_OPTIONS = ("resize", "pad_value", "channel_order", "pixel_range", "mean", 
 _OWN = "model/"
 _IMAGES = "images"
 _YOLO_GREY = 114
-_INPUT_TYPES = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.UINT8: "uint8"}
+_INPUT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.UINT8)
 
 
 def original_name(name: str) -> str:
@@ -151,7 +151,7 @@ class OwnGraph:
 
     def _canvas(self, image: onnx.ValueInfoProto) -> Canvas:
         options, shape = self.options, declared_shape(image)
-        dtype, channels_last = _INPUT_TYPES[image.type.tensor_type.elem_type], shape[1] != 3
+        dtype, channels_last = Tensor.declared_by(image).dtype.name, shape[1] != 3
         height, width = self._size(shape[1:3] if channels_last else shape[2:])
         pixel_range = options.pixel_range or (255 if dtype == "uint8" else 1)
         mean, std = tuple(options.mean or (0.0,) * 3), tuple(options.std or (1.0,) * 3)

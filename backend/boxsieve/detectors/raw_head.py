@@ -78,7 +78,8 @@ class _Reader:
         pairs = self._box_and_score_pairs()
         if pairs and self.options.layout in (None, "boxes-scores"):
             return self._boxes_and_scores(pairs)
-        if len(tables) == 1 and self.options.layout != "boxes-scores":
+        has_value_per_box = any(len(tensor.dims) == 1 for tensor in self.outputs)  # as finished detections have
+        if len(tables) == 1 and not has_value_per_box and self.options.layout != "boxes-scores":
             return self._yolo(tables[0])
         wanted = f"--layout {self.options.layout}" if self.options.layout else "any layout"
         raise self._misfit(f"its outputs do not fit {wanted}")

@@ -15,6 +15,8 @@ def open_photo(file: BinaryIO, name: str) -> Image.Image:
         return Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
         raise ValueError(f"{name}: not a photo: expected one of {', '.join(FORMATS)}") from None
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"{name}: the photo has too many pixels: {error}") from error
     except Exception as error:  # Pillow's readers raise many types on damaged files
         raise ValueError(f"{name}: the photo cannot be read: {error}") from error
 
@@ -24,7 +26,7 @@ def decode_photo(photo: Image.Image, name: str) -> Image.Image:
     if photo.mode in ("I", "F"):
         raise ValueError(f"{name}: expected 8 or 16 bits per sample, got signed or 32-bit ones, whose range is unknown")
     try:
-        ImageOps.exif_transpose(photo, in_place=True)
+        ImageOps.exif_transpose(photo, in_place=True)  # this also decodes
         return _as_rgb(photo)
     except Exception as error:
         raise ValueError(f"{name}: the photo cannot be read: {error}") from error
@@ -34,5 +36,5 @@ def _as_rgb(photo: Image.Image) -> Image.Image:
     if photo.mode.startswith("I;16"):  # `convert` clips these to 255 instead of scaling them
         photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
     if not photo.has_transparency_data:
-        return photo.convert("RGB")
+        return photo if photo.mode == "RGB" else photo.convert("RGB")
     return Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA")).convert("RGB")

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from boxsieve.serving.canvas import Canvas
 from boxsieve.serving.limits import PhotoLimits
@@ -36,6 +37,8 @@ class PreprocessStep:
     def __init__(self, config: ModelConfig) -> None:
         self._canvas = _read_canvas(config)
         self._limits = PhotoLimits.from_config(config)
+        # Pillow's own guard stays on for the readers that allocate early, but it must not undercut the limit.
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, self._limits.photo_pixels)
         # Pillow releases the GIL. The count also bounds how many decoded photos are in memory at once.
         self._threads = ThreadPoolExecutor(min(config.max_batch_size, os.cpu_count() or 1))
 

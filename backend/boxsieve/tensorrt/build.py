@@ -70,7 +70,7 @@ def import_tensorrt() -> ModuleType:
 def build_plans(repository: Path, recipes: Sequence[PlanRecipe]) -> None:
     tensorrt = import_tensorrt()
     logger = tensorrt.Logger(tensorrt.Logger.WARNING)
-    tensorrt.init_libnvinfer_plugins(logger, "")  # some releases implement RoiAlign as a plugin
+    tensorrt.init_libnvinfer_plugins(logger, "")  # the parser turns RoiAlign into a plugin
     try:
         builder = tensorrt.Builder(logger)
     except (TypeError, RuntimeError) as error:  # the bindings raise TypeError when CUDA does not start
