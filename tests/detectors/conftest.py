@@ -1,0 +1,10 @@
+import pytest
+
+from tests.detectors.tiny_detectors import TinyHead, save, yolo_columns
+
+
+@pytest.fixture(scope="session")
+def yolo_file(tmp_path_factory):
+    """An ONNX file that exports without flags."""
+    path = tmp_path_factory.mktemp("yolo") / "yolo.onnx"
+    return save(TinyHead(yolo_columns), path, metadata={"task": "detect", "names": {0: "ant", 1: "bee", 2: "cow"}})

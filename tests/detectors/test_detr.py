@@ -1,0 +1,161 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from huggingface_hub.constants import HF_HUB_CACHE
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from torchvision.ops import batched_nms, box_convert, box_iou
+from torchvision.transforms.functional import normalize
+
+from boxsieve.detectors import detr
+from boxsieve.detectors.options import Options
+from boxsieve.serving.server import Server
+from tests.detectors.repositories import FOR_TENSORRT, ROOT, assert_matches_committed, export, read_configs, run
+from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
+from tests.serving.live import PATIENCE, Client
+
+COCO_SAMPLE = Path(os.environ.get("BOXSIEVE_COCO_SAMPLE", ROOT.parent / "shared" / "coco_sample"))
+REFERENCE_AP = 0.448  # the same weights on each photo alone, without padding, a threshold or NMS
+CANVAS = 1344
+
+
+@pytest.fixture(scope="module")
+def repositories(tmp_path_factory):
+    folder, pipeline = tmp_path_factory.mktemp("detr"), detr.pipeline(Options())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(detr, "pipeline", lambda _: pipeline)  # traced once for both targets
+        return export("detr", folder / "cpu"), export("detr", folder / "tensorrt", *FOR_TENSORRT, "--fp16")
+
+
+@pytest.fixture(scope="module")
+def server(repositories):
+    with Server(repositories[:1]) as server:
+        yield server
+
+
+def on_canvas(image, width, height):
+    pixels = torch.from_numpy(channels_first(image.resize((width, height), Image.Resampling.BILINEAR)))
+    canvas, mask = torch.zeros(1, 3, CANVAS, CANVAS), torch.zeros(1, CANVAS, CANVAS)
+    canvas[0, :, :height, :width] = normalize(pixels, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    mask[0, :height, :width] = 1
+    return canvas, mask
+
+
+def test_the_committed_configs_are_what_export_writes(repositories):
+    assert_matches_committed(repositories[1], "detr")
+
+
+def test_the_ensembles_do_not_depend_on_the_target(repositories):
+    cpu, tensorrt = map(read_configs, repositories)
+
+    assert (cpu["detr"], cpu["detr_tensor"]) == (tensorrt["detr"], tensorrt["detr_tensor"])
+
+
+def test_gives_the_detections_of_transformers(server):
+    """The graph is traced with one image, so two show that its batch axis is really free."""
+    photos, sizes = [photo("coffee"), photo("astronaut", 300, 400)], [(1200, 800), (800, 1067)]
+    canvases, masks = map(
+        torch.cat, zip(*(on_canvas(x, *size) for x, size in zip(photos, sizes, strict=True)), strict=True)
+    )
+    with torch.no_grad():
+        result = detr.load_model()(pixel_values=canvases, pixel_mask=masks)
+
+    with Client(server.grpc_url) as client:
+        answer = client.ask("detr", as_request(*map(encode, photos)), {"score_threshold": "0.5"})
+
+    for row, image in enumerate(photos):
+        scores, classes = result.logits[row].softmax(-1)[:, :-1].max(-1)
+        boxes = box_convert(result.pred_boxes[row], "cxcywh", "xyxy")
+        kept = [index for index in batched_nms(boxes, scores, classes, 0.7).tolist() if scores[index] > 0.5]
+        expected = boxes[kept].clamp(0, 1) * torch.tensor(image.size * 2), scores[kept], classes[kept]
+        assert_same_detections(detections_of(answer, row), expected, box_tolerance=0.05)
+
+
+def test_half_precision_finds_the_same_objects(repositories):
+    feeds = {"images": on_canvas(photo("coffee"), 1200, 800)[0].numpy(), "im_shape": np.float32([[800, 1200]])}
+    graphs = [folder / "detr_network" / "1" / "model.onnx" for folder in repositories]
+
+    (scores, boxes), (half_scores, half_boxes) = (onnxruntime.InferenceSession(x).run(None, feeds) for x in graphs)
+
+    assert graphs[1].stat().st_size < 0.55 * graphs[0].stat().st_size
+    confident = scores[0, :, :-1].max(-1) > 0.9
+    assert confident.sum() == 3
+    np.testing.assert_allclose(half_scores[0, confident], scores[0, confident], atol=0.01)
+    np.testing.assert_allclose(half_boxes[0, confident], boxes[0, confident], atol=2)
+
+
+@pytest.mark.skipif(not COCO_SAMPLE.is_dir(), reason="set BOXSIEVE_COCO_SAMPLE to the folder of the COCO sample")
+def test_average_precision_on_the_coco_sample(server, capsys):
+    truth = COCO(COCO_SAMPLE / "instances.json")
+    ids = {str(COCO_SAMPLE / image["file_name"]): image["id"] for image in truth.dataset["images"]}
+    capsys.readouterr()
+
+    assert run("detect", *ids, "--model", "detr", "--url", server.grpc_url, "--json") == 0
+
+    results = [
+        {
+            "image_id": ids[line["image"]],
+            "category_id": each["class_id"],
+            "score": each["score"],
+            "bbox": [x, y, x2 - x, y2 - y],
+        }
+        for line in map(json.loads, capsys.readouterr().out.splitlines())
+        for each in line["detections"]
+        for x, y, x2, y2 in [each["box"]]
+    ]
+    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    assert evaluation.stats[0] == pytest.approx(REFERENCE_AP, abs=0.02)
+
+
+def test_the_demo_prints_and_draws_the_objects_and_exports_once(tmp_path):
+    # The hub's cache stays where it is, although the demo's moves.
+    hub = {"HF_HUB_CACHE": HF_HUB_CACHE}
+    environment = os.environ | hub | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+
+    def demo(*words):
+        command = [Path(sys.executable).with_name("boxsieve"), "demo", "--size", "480", *words]
+        result = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE
+        )
+        assert result.returncode == 0, result.stderr
+        return result
+
+    first = demo("--json")
+    lines = [json.loads(line) for line in first.stdout.splitlines()]
+    second = demo(lines[0]["image"])
+
+    found = [{each["label"]: each["box"] for each in line["detections"]} for line in lines]
+    expected = [("person", [20, 15, 365, 510]), ("cup", [172, 18, 410, 290]), ("cat", [0, 0, 451, 300])]
+    for boxes, (label, box) in zip(found, expected, strict=True):
+        assert box_iou(torch.tensor([boxes[label]]), torch.tensor([box])) > 0.7
+    assert sorted(path.name for path in (tmp_path / "out" / "demo").iterdir()) == [
+        f"{name}_boxes.jpg" for name in ("astronaut", "chelsea", "coffee")
+    ]
+    assert "Exporting" in first.stderr
+    assert "Exporting" not in second.stderr
+    assert "  person " in second.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--size", "500"], "--size: expected multiples of 32, got 500x500"),
+        (["--resize", "stretch"], "--resize does not apply to detr"),
+        (["--weights", "missing"], "--weights: expected a folder"),
+    ],
+)
+def test_unfit_flags_are_refused(flags, cause, tmp_path, capsys):
+    assert run("export", "detr", "--out", tmp_path / "models", *flags) == 1
+
+    assert cause in capsys.readouterr().err

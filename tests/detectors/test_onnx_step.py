@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+import torch
+
+from boxsieve.serving.model_config import ModelConfig, TensorConfig
+from boxsieve.serving.onnx_step import OnnxStep
+from boxsieve.serving.step import Request
+from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, save, yolo_rows
+
+MODEL = TinyHead(yolo_rows)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("network")
+    (folder / "1").mkdir()
+    save(MODEL, folder / "1" / "model.onnx")
+    return folder
+
+
+def make_step(folder, input="pixels", output="output0", **parameters):
+    tensor = TensorConfig("TYPE_FP32", (-1, -1, -1))
+    return OnnxStep(ModelConfig("network", parameters, {input: tensor}, {output: tensor}, folder))
+
+
+def test_a_request_that_the_graph_refuses_fails_alone(folder):
+    pixels = torch.rand(2, 3, HEIGHT, WIDTH, generator=torch.Generator().manual_seed(0))
+    requests = [Request({"pixels": each.numpy()}, {}) for each in (pixels[:, :, :8], pixels)]
+
+    refused, answer = make_step(folder, threads="1").execute(requests)
+
+    assert "pixels" in str(refused)
+    np.testing.assert_allclose(answer["output0"], MODEL(pixels), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"input": "images"}, r"expected the inputs of model.onnx, \['pixels'\]"),
+        ({"output": "boxes"}, r"expected outputs of model.onnx, \['output0'\]"),
+        ({"threads": "-1"}, "parameter 'threads'"),
+    ],
+)
+def test_a_config_that_does_not_fit_the_graph_fails_the_load(folder, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        make_step(folder, **settings)

@@ -1,0 +1,134 @@
+import importlib.util
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from boxsieve.tensorrt.build import PlanRecipe, build_script
+from tests.detectors.repositories import FOR_TENSORRT, export, read_configs, run
+from tests.detectors.samples import channels_first, photo
+from tests.detectors.tiny_detectors import HEIGHT, WIDTH
+
+# Stands in for trtexec: the "plan" is its arguments, one per line.
+RECORDER = """#!/bin/sh
+for word; do case $word in --saveEngine=*) plan=${word#*=};; esac; done
+printf '%s\\n' "$@" > "$plan"
+exit "${STATUS:-0}"
+"""
+needs_tensorrt = pytest.mark.skipif(importlib.util.find_spec("tensorrt") is None, reason="TensorRT is not installed")
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    recorder = tmp_path / "tools" / "trtexec"
+    recorder.parent.mkdir()
+    recorder.write_text(RECORDER)
+    recorder.chmod(0o755)
+
+    def run_script(repository, *words, **environment):
+        environment = {"PATH": f"{recorder.parent}:{os.defpath}", **environment}
+        return subprocess.run([repository / "build_plans.sh", *words], env=environment, capture_output=True, text=True)
+
+    return run_script
+
+
+def test_the_script_builds_each_missing_plan_wherever_the_repository_is(yolo_file, run_script, tmp_path):
+    exported = export(yolo_file, tmp_path / "models", *FOR_TENSORRT, "--max-batch-size", 4)
+    moved = exported.rename(tmp_path / "it's $HOME; moved")
+    plan = moved / "yolo_network" / "1" / "model.plan"
+
+    assert run_script(moved, STATUS="3").returncode == 3
+    assert not plan.exists()
+    assert run_script(moved, "--noTF32").returncode == 0
+    assert "already built" in run_script(moved, STATUS="3").stdout
+
+    assert plan.read_text().splitlines() == [
+        "--onnx=yolo_network/1/model.onnx",
+        "--saveEngine=yolo_network/1/model.plan.partial",
+        "--stronglyTyped",
+        "--skipInference",
+        "--minShapes=images:1x3x64x96",
+        "--optShapes=images:4x3x64x96",
+        "--maxShapes=images:4x3x64x96",
+        "--noTF32",
+    ]
+    assert read_configs(moved)["yolo_network"].max_batch_size == 4
+
+
+def test_the_script_takes_a_folders_name_as_text(run_script, tmp_path):
+    folder = "a'b $(touch ran) `touch ran`"
+    (tmp_path / folder).mkdir()
+    (tmp_path / "build_plans.sh").write_text(build_script([PlanRecipe(folder, {}, 1)]))
+    (tmp_path / "build_plans.sh").chmod(0o755)
+
+    assert run_script(tmp_path).returncode == 0
+
+    assert "Shapes" not in (tmp_path / folder / "model.plan").read_text()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_script_says_where_to_find_trtexec(yolo_file, run_script, tmp_path):
+    result = run_script(export(yolo_file, tmp_path / "models", *FOR_TENSORRT), TRTEXEC=str(tmp_path / "missing"))
+
+    assert result.returncode == 1
+    assert "run this in NVIDIA's Triton image, or set TRTEXEC" in result.stderr
+
+
+def test_without_tensorrt_the_error_says_how_to_get_it(yolo_file, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+
+    assert run("export", yolo_file, "--out", tmp_path / "models", "--target", "tensorrt") == 1
+
+    message = capsys.readouterr().err
+    assert "pip install tensorrt" in message
+    assert "--no-build" in message
+
+
+def test_half_precision_covers_the_convolutions_but_not_the_boxes(yolo_file, tmp_path):
+    path = export(yolo_file, tmp_path / "models", *FOR_TENSORRT, "--fp16") / "yolo_network" / "1" / "model.onnx"
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    halves = {info.name for info in graph.value_info if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
+    pixels = channels_first(photo("coffee", WIDTH, HEIGHT))[None]
+
+    (result,) = onnxruntime.InferenceSession(path).run(None, {"images": pixels})
+
+    in_half = [node.op_type for node in graph.node if node.output[0] in halves and node.op_type != "Constant"]
+    assert in_half == ["Cast", "Conv", "Sigmoid", "Mul", "Conv"]
+    np.testing.assert_allclose(
+        result, onnxruntime.InferenceSession(yolo_file).run(None, {"pixels": pixels})[0], atol=0.1
+    )
+
+
+@needs_tensorrt
+@pytest.mark.parametrize("precision", [[], ["--fp16"]])
+@pytest.mark.parametrize("detector", ["own", "detr", "faster_rcnn"])
+def test_tensorrt_builds_plans_with_their_configs_tensors(detector, precision, yolo_file, tmp_path):
+    import tensorrt
+    import torch
+    from torchvision.models.detection import fasterrcnn_resnet50_fpn
+
+    if not torch.cuda.is_available():
+        pytest.skip("building a plan needs a GPU")
+    flags = [] if detector == "own" else ["--size", 128]
+    if detector == "faster_rcnn":
+        torch.save(fasterrcnn_resnet50_fpn(weights_backbone=None).state_dict(), tmp_path / "weights.pth")
+        flags += ["--weights", tmp_path / "weights.pth"]
+
+    source = yolo_file if detector == "own" else detector
+    out = export(source, tmp_path / "models", "--target", "tensorrt", "--max-batch-size", 2, *precision, *flags)
+
+    runtime = tensorrt.Runtime(tensorrt.Logger())
+    configs = [config for config in read_configs(out).values() if config.backend == "tensorrt"]
+    assert configs
+    for config in configs:
+        engine = runtime.deserialize_cuda_engine((out / config.name / "1" / "model.plan").read_bytes())
+        assert engine.num_io_tensors == len(config.input) + len(config.output)
+        for tensor in (*config.input, *config.output):
+            assert list(engine.get_tensor_shape(tensor.name)) == [-1, *tensor.dims]
+            assert engine.get_tensor_dtype(tensor.name) == tensorrt.float32
+        for tensor in config.input:
+            assert [shape[0] for shape in engine.get_tensor_profile_shape(tensor.name, 0)] == [1, 2, 2]
