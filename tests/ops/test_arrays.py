@@ -90,6 +90,16 @@ def test_torch_tensors_give_torch_tensors_without_gradients(name, form):
         assert_matches(tensor.numpy(), expected)
 
 
+@every_operator
+def test_a_number_may_come_as_an_array_of_one(name):
+    per_class = {"score_thresh", "conf_thres"} | ({"score_threshold"} if name == "efficient_nms" else set())
+    for seed in range(6):
+        call = random_call(name, seed)
+        numbers = {key for key, value in call.items() if type(value) in (int, float)} - per_class
+        result = getattr(boxsieve.padded, name)(**(call | {key: np.array([call[key]]) for key in numbers}))
+        assert_matches(result, expect(name, call).padded)
+
+
 def test_the_first_array_decides_the_library_of_the_result():
     boxes, scores = np.float32([[0, 0, 9, 9], [0, 0, 9, 8]]), torch.tensor([0.1, 0.2], requires_grad=True)
     assert_matches(boxsieve.nms(boxes, scores, 0.5), np.int64([1]))

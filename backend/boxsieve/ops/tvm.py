@@ -103,7 +103,8 @@ def tvm_nms(
     expect_shape(valid_count, "N", "N,1", name="valid_count", N=images)
     counts, check = checks.row_counts(valid_count, images, rows)
     expect_shape(indices, "N,R", name="indices", N=images, R=rows)
-    limit = max_output_size if integer("max_output_size", max_output_size) >= 0 else None
+    wanted = integer("max_output_size", max_output_size)
+    limit = wanted if wanted >= 0 else None
     candidates = checks.positive_or_none("top_k", top_k)
     packed = flag("invalid_to_bottom", invalid_to_bottom)
     if flag("return_indices", return_indices):
