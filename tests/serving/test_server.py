@@ -100,11 +100,15 @@ def test_triton_stops_when_its_launcher_is_killed(one_model, tmp_path_factory, m
     assert not launched.shared_memory()
 
 
-def test_a_crash_of_triton_is_reported_and_cleaned_up(one_model):
-    with launch([*SERVE, one_model, *FREE_PORTS]) as launched:
+@pytest.mark.parametrize("victim", ["triton", "model"])
+def test_a_killed_process_ends_the_server_so_that_a_supervisor_restarts_it(one_model, victim, capfd):
+    with launch([*SERVE, one_model, *FREE_PORTS, "--triton-args=--exit-timeout-secs=1"]) as launched:
         launched.addresses()
-        os.kill(launched.triton, signal.SIGKILL)
+        (model,) = processes(launched.triton).keys() - {launched.triton}
+        os.kill(model if victim == "model" else launched.triton, signal.SIGKILL)
         assert launched.process.wait(PATIENCE) == 1
+    cause = f"a model's process ({model}) ended with 'Killed'" if victim == "model" else "Triton exited with status -9"
+    assert f"boxsieve: {cause}" in capfd.readouterr().err
     assert_nothing_is_left(launched)
 
 

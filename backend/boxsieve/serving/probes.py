@@ -2,8 +2,11 @@
 
 import contextlib
 import http.client
+import os
+import signal
 import socket
 import time
+from pathlib import Path
 
 from boxsieve.serving.metrics import PUBLISH_SECONDS
 
@@ -17,6 +20,17 @@ def is_listening(host: str, port: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def killed_children(parent: int) -> dict[int, str]:
+    """Return the children that a signal ended and that the parent has not collected, with the signal in words."""
+    killed = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):  # it is gone by now
+            state, its_parent, *_, wait_status = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
+            if state == b"Z" and int(its_parent) == parent and os.WIFSIGNALED(int(wait_status)):
+                killed[int(pid)] = str(signal.strsignal(os.WTERMSIG(int(wait_status))))
+    return killed
 
 
 def fetch(address: str, path: str) -> str | None:

@@ -16,7 +16,7 @@ from typing import NoReturn, Self
 
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.serving.installation import set_up_triton
-from boxsieve.serving.probes import is_listening, wait_until_idle
+from boxsieve.serving.probes import is_listening, killed_children, wait_until_idle
 from boxsieve.serving.shipped import OPERATOR_MODELS
 
 LOOPBACK = "127.0.0.1"
@@ -25,6 +25,7 @@ DEFAULT_CUDA_POOL_MB = 1024
 _IDLE_WAIT_SECONDS = 20
 _DRAIN_SECONDS = 30
 _POLL_SECONDS = 0.05
+_WATCH_SECONDS = 2
 # Asks Linux (PR_SET_PDEATHSIG) to stop Triton should this process be killed outright, and then becomes Triton.
 _STOP_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
 
@@ -96,8 +97,18 @@ class Server:
         self._cleanup.close()
 
     def wait(self) -> int:
-        """Block until Triton exits by itself, and return its status."""
-        return self._process.wait()
+        """Block until Triton exits by itself, and return its status.
+
+        Raises if a model's process is killed, since Triton then fails all its requests but still reports ready.
+        """
+        killed_before: dict[int, str] = {}
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return self._process.wait(_WATCH_SECONDS)
+            killed = killed_children(self.pid)
+            for pid in killed.keys() & killed_before.keys():  # one that Triton itself killed is soon collected
+                raise BoxsieveError(f"a model's process ({pid}) ended with '{killed[pid]}': is memory short?")
+            killed_before = killed
 
     def log(self) -> str:
         return (self._scratch / "log").read_text(errors="replace")

@@ -1,0 +1,1 @@
+"""A package, so that the shared server stops after these tests."""
