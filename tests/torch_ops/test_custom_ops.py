@@ -79,6 +79,15 @@ def test_inductor_compiles_sizes_that_depend_on_the_data():
     assert_same(torch.compile(confident_boxes, fullgraph=True)(**inputs), confident_boxes(**inputs))
 
 
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy], ids=["torch", "numpy"])
+def test_runs_between_two_graphs(convert):
+    """Without `fullgraph`, torch breaks the graph at NumPy inputs and at a size that depends on the data."""
+    inputs = {name: convert(tensor) for name, tensor in CASES["nms"].inputs(LARGE).items()}
+    OPERATORS["nms"]._plans.clear()  # so that the call is planned while the compiler watches
+
+    assert_same(torch.compile(confident_boxes, backend="eager")(**inputs), confident_boxes(**inputs))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_survives_saving(strict):
     class Saved(Model):

@@ -71,7 +71,7 @@ class Operator(Generic[P]):
             arguments = dict(zip(self._positional, args, strict=False), **kwargs)
             if len(arguments) != len(args) + len(kwargs) or not _OUTPUT_TENSORS.isdisjoint(kwargs):
                 self.describe(*args, **kwargs)  # raises Python's own TypeError
-            if _torch_is_tracing(arguments):
+            if _torch_is_tracing():
                 from boxsieve.torch.custom_ops import call_custom_op
 
                 return call_custom_op(self.name, padded, result, arguments)
@@ -210,12 +210,10 @@ def freeze(name: str, value: Any) -> Hashable:
     raise TypeError(f"{name}: expected a number, a string or a sequence, got {type(value).__name__}")
 
 
-def _torch_is_tracing(arguments: Mapping[str, Any]) -> bool:
+def _torch_is_tracing() -> bool:
     """A tracer cannot follow raw addresses, so it is shown a custom op instead."""
     torch = sys.modules.get("torch")
-    if torch is None or not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-        return False
-    return any(isinstance(value, torch.Tensor) for value in arguments.values())  # the flag is not per thread
+    return torch is not None and (torch.compiler.is_compiling() or torch.jit.is_tracing())
 
 
 def run_alone(call: Call) -> Any:

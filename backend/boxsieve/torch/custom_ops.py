@@ -54,8 +54,12 @@ class CustomOp:
             for (name, argument), value in zip(self._arguments.items(), values, strict=True)
         }
 
+    @torch.compiler.disable  # after a graph break, the compiler would go on to trace the engine's Python
+    def run_untraced(self, arguments: Mapping[str, Any]) -> Any:
+        return run_alone(self._operator.prepare(arguments, padded=self._padded))
+
     def _run(self, *values: Any) -> list[torch.Tensor]:
-        result = run_alone(self._operator.prepare(self._decode(values), padded=self._padded))
+        result = self.run_untraced(self._decode(values))
         return list(result) if isinstance(result, tuple) else [result]
 
     def empty_outputs(self, *values: Any) -> list[torch.Tensor]:
@@ -91,6 +95,8 @@ CUSTOM_OPS = {(name, padded): CustomOp(each, padded) for name, each in OPERATORS
 def call_custom_op(name: str, padded: bool, result: Any, arguments: Mapping[str, Any]) -> Any:
     """Stand in for a public function while torch traces it. `result` is that function's return type."""
     op = CUSTOM_OPS[name, padded]
+    if not any(isinstance(value, torch.Tensor) for value in arguments.values()):
+        return op.run_untraced(arguments)
     outputs = op.overload(*op.encode(arguments))
     if len(outputs) == 1:
         return outputs[0]
