@@ -43,9 +43,9 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-def metric(metrics_url, name, model):
+def metric(metrics_url, name, model, next_label=""):
     page = fetch(metrics_url.split("/")[2], "/metrics")
-    return metric_sum(page, f'{name}{{model="{model}",')
+    return metric_sum(page, f'{name}{{model="{model}",{next_label}')
 
 
 def assert_same(answer, expected):

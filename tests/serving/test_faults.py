@@ -131,7 +131,7 @@ def test_a_full_queue_sheds_load_and_recovers(client, repository, load):
     assert client.ask(model, ONE_BOX)["num_detections"] == 1
 
 
-def test_requests_that_wait_too_long_are_shed(client, repository, load):
+def test_requests_that_wait_too_long_are_shed(server, client, repository, load):
     gate = Gate(repository, operator_config("stalled", "efficient_nms", max_batch_size=1))
     model = load("stalled")
     with gate.closed():
@@ -139,6 +139,7 @@ def test_requests_that_wait_too_long_are_shed(client, repository, load):
         gate.wait_until_reached()
         waiting = [client.send(model, ONE_BOX) for _ in range(8)]
         wait_for(lambda: any(answer.done() for answer in waiting))
+    wait_for(lambda: metric(server.metrics_url, "nv_inference_request_failure", model, 'reason="REJECTED"'))
     assert any("timeout expired" in str(answer.exception()) for answer in waiting)
     assert first.result()["num_detections"] == client.ask(model, ONE_BOX)["num_detections"] == 1
 

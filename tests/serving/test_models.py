@@ -1,5 +1,8 @@
 """The operator models, through a live Triton."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tritonclient.http as http
@@ -7,7 +10,9 @@ from tritonclient.utils import InferenceServerException
 
 from boxsieve import padded
 from boxsieve.serving.config_text import render
+from boxsieve.serving.limits import OperatorLimits, PhotoLimits
 from boxsieve.serving.operator_config import operator_config
+from boxsieve.serving.probes import fetch
 from boxsieve.serving.shipped import OPERATOR_MODELS
 from boxsieve.serving.stock_models import stock_configs
 from tests.serving.live import assert_same, metric, wait_for
@@ -138,3 +143,20 @@ def test_only_the_last_step_of_an_ensemble_takes_request_parameters(client, load
 def test_a_misspelt_parameter_fails_the_load(load):
     with pytest.raises(InferenceServerException, match="unknown parameter 'iou_treshold'"):
         load(operator_config("misspelt", "efficient_nms", {"iou_treshold": 0.4}))
+
+
+def test_the_examples_of_the_manual_run(server, load, repository, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text().replace("127.0.0.1:8001", server.grpc_url)
+    monkeypatch.chdir(tmp_path)
+    Path("my_models").symlink_to(repository)
+    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        exec(example, {})
+    load("my_rpn")
+
+
+def test_the_manual_names_every_metric_and_states_the_limits(server):
+    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    published = re.findall(r"^# TYPE (boxsieve_\w+)", fetch(server.metrics_url.split("/")[2], "/metrics"), re.MULTILINE)
+    assert set(re.findall(r"^\| `(boxsieve_\w+)` \|", manual, re.MULTILINE)) == set(published)
+    for name, default in (PhotoLimits()._asdict() | OperatorLimits()._asdict()).items():
+        assert f"| `limit_{name}` | {default:,} |" in manual
