@@ -1,0 +1,96 @@
+"""Driving perf_analyzer against a Triton on loopback."""
+
+import statistics
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tritonclient.grpc as grpc
+from tqdm import tqdm
+
+from boxsieve.bench.perf_analyzer import PerfAnalyzer
+from boxsieve.bench.served_models import BOXSIEVE, NOTHING, TORCHVISION, Scenario, scenarios, write_repository
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.serving.server import Server
+
+Row = dict[str, Any]
+_PLAIN, _SHARED = "gRPC", "shared memory"
+
+
+class Load(NamedTuple):
+    concurrencies: Sequence[int]
+    seeds: int
+    rounds: int
+    seconds: float  # of one measurement
+
+
+def measure_serving(load: Load, only: Sequence[str] = ()) -> dict[str, list[Row]]:
+    """Return the rows that compare models, and those that compare ways of scheduling."""
+    results: dict[str, list[Row]] = {"serving": [], "scheduling": []}
+    with tempfile.TemporaryDirectory() as scratch:
+        analyzer = PerfAnalyzer(Path(scratch))
+        for scenario in scenarios():
+            if only and scenario.name not in only:
+                continue
+            repository = Path(scratch, scenario.name)
+            write_repository(scenario, repository)
+            with Server([repository]) as server, grpc.InferenceServerClient(server.grpc_url) as client:
+                rows = _measure(scenario, load, analyzer, server.grpc_url, client)
+            results["serving"] += [row for row in rows if row["model"] in scenario.models]
+            if scenario.schedules:
+                scheduled = (row for row in rows if row["model"] in (BOXSIEVE, *scenario.schedules))
+                results["scheduling"] += [row for row in scheduled if row["transport"] == _PLAIN]
+    return results
+
+
+def _measure(scenario: Scenario, load: Load, analyzer: PerfAnalyzer, url: str, client: Any) -> list[Row]:
+    requests = [scenario.request(seed) for seed in range(load.seeds)]
+    if TORCHVISION in scenario.models:
+        for request in requests:
+            _compare_answers(client, request, scenario.name)
+    data = analyzer.write_inputs(scenario.name, requests)
+    points = [
+        (transport, concurrency, model)
+        for transport, models in ((_PLAIN, scenario.models + scenario.schedules), (_SHARED, scenario.models))
+        for concurrency in load.concurrencies
+        for model in models
+    ]
+    samples, batches = defaultdict(list), defaultdict[tuple[str, int, str], Counter[int]](Counter)
+    for point in tqdm(points * load.rounds, scenario.name, disable=None):
+        transport, concurrency, model = point
+        batcher = "nms" if scenario.name == "ensemble" else model
+        before = _batch_sizes(client, batcher)
+        samples[point].append(analyzer.run(url, model, data, concurrency, transport == _SHARED, load.seconds))
+        batches[point] += _batch_sizes(client, batcher) - before
+
+    rows = {}
+    for point, runs in samples.items():
+        sizes = batches[point]
+        row: Row = {"input": scenario.name, **dict(zip(("transport", "concurrency", "model"), point, strict=True))}
+        row |= {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        row |= {"mean_batch": statistics.fmean(sizes.elements()), "largest_batch": max(sizes), "batches": dict(sizes)}
+        rows[point] = row
+    for (transport, concurrency, _), row in rows.items():
+        if nothing := rows.get((transport, concurrency, NOTHING)):
+            row["share_of_nothing"] = round(100 * row["requests_per_second"] / nothing["requests_per_second"])
+    return list(rows.values())
+
+
+def _batch_sizes(client: Any, model: str) -> Counter[int]:
+    """How many batches of each size Triton has formed so far."""
+    batches = client.get_inference_statistics(model).model_stats[0].batch_stats
+    return Counter({batch.batch_size: batch.compute_infer.count for batch in batches})
+
+
+def _compare_answers(client: Any, request: Mapping[str, np.ndarray], name: str) -> None:
+    tensors = [
+        grpc.InferInput(key, (1, *array.shape), "FP32").set_data_from_numpy(array[None])
+        for key, array in request.items()
+    ]
+    output = "rpn_rois" if name == "rpn" else "detection_boxes"
+    ours, theirs = (client.infer(model, tensors).as_numpy(output) for model in (BOXSIEVE, TORCHVISION))
+    if not np.allclose(ours, theirs, rtol=0, atol=2e-3):
+        raise BoxsieveError(f"the boxsieve and torchvision models give different answers on {name}")

@@ -1,0 +1,71 @@
+"""TensorRT's EfficientNMS plugin as a contender, in an engine of its own."""
+
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from onnx import TensorProto, helper
+
+from boxsieve.bench import answers, inputs
+from boxsieve.bench.cases import Case, Peer
+from boxsieve.tensorrt.build import GRAPH_FILE, PLAN_FILE, PlanRecipe, build_plans, import_tensorrt
+
+_THRESHOLD, _LIMIT = 0.25, 300
+_OUTPUTS = {
+    "num_detections": (TensorProto.INT32, (1,)),
+    "detection_boxes": (TensorProto.FLOAT, (_LIMIT, 4)),
+    "detection_scores": (TensorProto.FLOAT, (_LIMIT,)),
+    "detection_classes": (TensorProto.INT32, (_LIMIT,)),
+}
+
+
+def plugin_model(batch: int, rows: int, classes: int) -> onnx.ModelProto:
+    attributes: dict[str, Any] = {"score_threshold": _THRESHOLD, "iou_threshold": 0.5, "max_output_boxes": _LIMIT}
+    attributes |= {"background_class": -1, "score_activation": 0, "box_coding": 0, "plugin_version": "1"}
+    graph = helper.make_graph(
+        [helper.make_node("EfficientNMS_TRT", ["boxes", "scores"], list(_OUTPUTS), domain="TRT", **attributes)],
+        "nms",
+        [
+            helper.make_tensor_value_info("boxes", TensorProto.FLOAT, (batch, rows, 4)),
+            helper.make_tensor_value_info("scores", TensorProto.FLOAT, (batch, rows, classes)),
+        ],
+        [helper.make_tensor_value_info(name, kind, (batch, *shape)) for name, (kind, shape) in _OUTPUTS.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("TRT", 1)])
+
+
+@functools.cache
+def _context(batch: int, rows: int, classes: int) -> tuple[Any, object]:
+    """Return an execution context, and what must outlive it."""
+    tensorrt = import_tensorrt()
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(plugin_model(batch, rows, classes), Path(folder, GRAPH_FILE))
+        build_plans(Path(folder), [PlanRecipe(".", {}, batch)])
+        logger = tensorrt.Logger(tensorrt.Logger.ERROR)
+        runtime = tensorrt.Runtime(logger)
+        engine = runtime.deserialize_cuda_engine(Path(folder, PLAN_FILE).read_bytes())
+    return engine.create_execution_context(), (logger, runtime, engine)
+
+
+def _run(boxes: Any, scores: Any) -> dict[str, Any]:
+    context, dtypes = _context(*scores.shape)[0], {TensorProto.INT32: torch.int32, TensorProto.FLOAT: torch.float32}
+    outputs = {
+        name: scores.new_empty((len(scores), *shape), dtype=dtypes[kind]) for name, (kind, shape) in _OUTPUTS.items()
+    }
+    for name, tensor in {"boxes": boxes, "scores": scores, **outputs}.items():
+        context.set_tensor_address(name, tensor.data_ptr())
+    context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+    return outputs
+
+
+CASE = Case(
+    f"dense {_THRESHOLD}",
+    "efficient_nms",
+    inputs.dense,
+    {"score_threshold": _THRESHOLD, "max_output_boxes": _LIMIT},
+    lambda result: answers.detected_boxes(result._asdict()),
+    Peer("EfficientNMS", _run, answers.detected_boxes),
+)

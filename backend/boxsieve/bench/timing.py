@@ -1,0 +1,51 @@
+"""Timing contenders in turn, so that a busy machine slows them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+Run = Callable[[], object]
+_SECONDS_PER_TURN = 0.02
+_SECONDS_PER_CASE = 20.0  # slow peers end a case early, but each contender gets one full round
+
+
+def interleaved_milliseconds(contenders: Mapping[str, Sequence[Run]], rounds: int) -> dict[str, float]:
+    """Return each contender's median time on a seed, averaged over the seeds.
+
+    A contender has a run for each seed. Its turn cycles through them, so that no input repeats back to back.
+    """
+    samples: dict[str, list[list[float]]] = {name: [[] for _ in runs] for name, runs in contenders.items()}
+    case_ends = time.perf_counter() + _SECONDS_PER_CASE
+    for _ in range(rounds):
+        for name, runs in contenders.items():
+            turn_ends = time.perf_counter() + _SECONDS_PER_TURN
+            while True:
+                for times, run in zip(samples[name], runs, strict=True):
+                    start = time.perf_counter()
+                    run()
+                    times.append(time.perf_counter() - start)
+                if time.perf_counter() > turn_ends:
+                    break
+        if time.perf_counter() > case_ends:
+            break
+    return {name: 1000 * statistics.fmean(map(statistics.median, seeds)) for name, seeds in samples.items()}
+
+
+def replay_milliseconds(runs: Sequence[Run], replays: int = 200) -> float:
+    """Return the GPU's median time for a run that is captured in a CUDA graph, averaged over the seeds."""
+    import torch
+
+    medians = []
+    for run in runs:
+        run()  # compiling and uploading constants cannot be captured
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            run()
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(replays)]
+        for start, stop in events:
+            start.record()
+            graph.replay()
+            stop.record()
+        torch.cuda.synchronize()
+        medians.append(statistics.median(start.elapsed_time(stop) for start, stop in events))
+    return statistics.fmean(medians)

@@ -1,0 +1,138 @@
+"""Each job as torchvision's users write it. A peer returns one tuple of tensors per image."""
+
+import math
+from typing import Any, TypeAlias
+
+import torch
+from torchvision import ops
+from torchvision.models.detection._utils import BoxCoder
+
+Tensor: TypeAlias = Any
+PerImage = list[tuple[Tensor, ...]]
+
+_CODER = BoxCoder((1.0, 1.0, 1.0, 1.0))
+
+
+def _best_decoded(scores: Tensor, deltas: Tensor, anchors: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """Top-k on the maps as they lie, so that only the chosen deltas are gathered and decoded."""
+    per_cell, height, width = scores.shape
+    best, flat = scores.reshape(-1).topk(min(top_k, scores.numel()))
+    anchor, cell = flat // (height * width), flat % (height * width)
+    chosen = deltas.reshape(per_cell, 4, -1)[anchor, :, cell]
+    return best, _CODER.decode_single(chosen, anchors.reshape(-1, per_cell, 4)[cell, anchor])
+
+
+def proposals(
+    scores: Tensor,
+    bbox_deltas: Tensor,
+    im_shape: Tensor,
+    anchors: Tensor,
+    *,
+    before: int,
+    after: int,
+    iou: float,
+    **_: Tensor,
+) -> PerImage:
+    results: PerImage = []
+    for image, size in enumerate(im_shape.tolist()):
+        best, boxes = _best_decoded(scores[image], bbox_deltas[image], anchors, before)
+        boxes = ops.clip_boxes_to_image(boxes, size)
+        large = ops.remove_small_boxes(boxes, 1.0)
+        boxes, best = boxes[large], best[large]
+        keep = ops.nms(boxes, best, iou)[:after]
+        results.append((boxes[keep], best[keep]))
+    return results
+
+
+def grid_proposals(scores: Tensor, bbox_deltas: Tensor, im_info: Tensor, anchors: Tensor, **settings: Any) -> PerImage:
+    ys, xs = (torch.arange(size, device=scores.device) * 16 for size in scores.shape[2:])
+    shifts = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1).repeat(1, 1, 2)
+    return proposals(scores, bbox_deltas, im_info[:, :2], shifts[:, :, None] + anchors, **settings)
+
+
+def fpn_proposals(scores: list[Tensor], bbox_deltas: list[Tensor], im_shape: Tensor, anchors: list[Tensor]) -> PerImage:
+    results: PerImage = []
+    for image, size in enumerate(im_shape.tolist()):
+        parts = [
+            _best_decoded(s[image], d[image], a, 1000) for s, d, a in zip(scores, bbox_deltas, anchors, strict=True)
+        ]
+        levels = torch.cat([torch.full_like(best, level) for level, (best, _) in enumerate(parts)])
+        best, boxes = (torch.cat(each) for each in zip(*parts, strict=True))
+        boxes = ops.clip_boxes_to_image(boxes, size)
+        large = ops.remove_small_boxes(boxes, 1e-3)
+        boxes, best = boxes[large], best[large]
+        keep = ops.batched_nms(boxes, best, levels[large], 0.7)[:1000]
+        results.append((boxes[keep], best[keep].sigmoid()))
+    return results
+
+
+def box_head(scores: Tensor, boxes: Tensor, batch_splits: Tensor) -> PerImage:
+    results: PerImage = []
+    splits = batch_splits.int().tolist()
+    for image_scores, image_boxes in zip(scores.split(splits), boxes.split(splits), strict=True):
+        rows, classes = (image_scores[:, 1:] > 0.05).nonzero(as_tuple=True)
+        classes = classes + 1
+        chosen, best = image_boxes.view(len(image_boxes), -1, 4)[rows, classes], image_scores[rows, classes]
+        keep = ops.batched_nms(chosen, best, classes, 0.5)[:100]
+        results.append((classes[keep], rows[keep], chosen[keep], best[keep]))
+    return results
+
+
+def all_classes(boxes: Tensor, scores: Tensor, *, threshold: float, limit: int) -> PerImage:
+    results: PerImage = []
+    for image_boxes, image_scores in zip(boxes, scores, strict=True):
+        likely = (image_scores.amax(1) >= threshold).nonzero()[:, 0]  # much cheaper than `nonzero` on every pair
+        rows, classes = (image_scores[likely] >= threshold).nonzero(as_tuple=True)
+        rows = likely[rows]
+        chosen, best = image_boxes.view(-1, 4)[rows], image_scores[rows, classes]
+        keep = ops.batched_nms(chosen, best, classes, 0.5)[:limit]
+        results.append((classes[keep], rows[keep], chosen[keep], best[keep]))
+    return results
+
+
+def yolo(prediction: Tensor) -> PerImage:
+    results: PerImage = []
+    for image, passes in zip(prediction, prediction[:, 4:].amax(1) > 0.25, strict=True):
+        rows = passes.nonzero()[:, 0]
+        chosen = image[:, rows].T
+        boxes, (best, classes) = ops.box_convert(chosen[:, :4], "cxcywh", "xyxy"), chosen[:, 4:].max(1)
+        keep = ops.batched_nms(boxes, best, classes, 0.45)[:300]
+        results.append((classes[keep], rows[keep], boxes[keep], best[keep]))
+    return results
+
+
+def retinanet(scores: Tensor, boxes: Tensor, classes: Tensor) -> PerImage:
+    results: PerImage = []
+    for image_scores, image_boxes, labels in zip(scores, boxes.view(len(boxes), -1, 4), classes, strict=True):
+        keep = ops.batched_nms(image_boxes + boxes.new_tensor([0, 0, 1, 1]), image_scores, labels, 0.5)[:100]
+        results.append((image_boxes[keep], image_scores[keep], labels[keep]))
+    return results
+
+
+def valid_rows(data: Tensor) -> PerImage:
+    results: PerImage = []
+    for image in data:
+        rows = ((image[:, 1] > 0.01) & (image[:, 0] >= 0)).nonzero()[:, 0]
+        packed = torch.full_like(image, -1)
+        packed[: len(rows)] = image[rows]
+        results.append((rows, packed))
+    return results
+
+
+def rows_by_id(data: Tensor, valid_count: Tensor, indices: Tensor) -> PerImage:
+    images = (image[:count] for image, count in zip(data, valid_count.tolist(), strict=True))
+    keeps = (ops.batched_nms(image[:, 2:], image[:, 1], image[:, 0], 0.5) for image in images)
+    return [(indices[image, keep],) for image, keep in enumerate(keeps)]
+
+
+def decode_boxes(rois: Tensor, deltas: Tensor, im_info: Tensor) -> PerImage:
+    boxes = BoxCoder((10.0, 10.0, 5.0, 5.0), math.log(1000 / 16)).decode_single(deltas, rois[:, 1:])
+    sizes = im_info[:, :2].tolist()
+    return [
+        (ops.clip_boxes_to_image(each, size).view(-1, 4),)
+        for each, size in zip(boxes.chunk(len(sizes)), sizes, strict=True)
+    ]
+
+
+def nms(boxes: Tensor, scores: Tensor, idxs: Tensor = None) -> PerImage:
+    return [(ops.nms(boxes, scores, 0.5) if idxs is None else ops.batched_nms(boxes, scores, idxs, 0.5),)]

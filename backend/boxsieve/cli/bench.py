@@ -1,0 +1,127 @@
+"""`boxsieve bench`: the operators beside their peers, or with --serving behind Triton."""
+
+import argparse
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from boxsieve.cli import flags
+from boxsieve.core.errors import BoxsieveError, import_extra
+
+Results = dict[str, list[dict[str, Any]]]
+
+_GROUPS = ("workloads", "hard", "operators", "scaling", "launch")
+_TITLES = {
+    "workloads": "Workloads",
+    "hard": "Hard inputs",
+    "operators": "Other operators",
+    "scaling": "Ten times the crowd",
+    "launch": "A padded CUDA call, against a device that does nothing",
+    "serving": "Behind Triton",
+    "scheduling": "Scheduling",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="where the operators run (default: %(default)s)")
+    add("--groups", nargs="+", choices=_GROUPS, default=_GROUPS, help="which tables to measure (default: all)")
+    add("--only", nargs="+", default=(), metavar="NAME", help="inputs or operators, such as rpn, dense or yolo_nms")
+    add(
+        "--batch",
+        nargs="+",
+        type=flags.positive,
+        default=(1, 8, 32),
+        metavar="N",
+        help="for the workloads (default: 1 8 32)",
+    )
+    add(
+        "--seeds",
+        type=flags.positive,
+        default=3,
+        metavar="N",
+        help="different inputs of each case (default: %(default)s)",
+    )
+    add("--rounds", type=flags.positive, metavar="N", help="turns of each contender (default: 9, or 1 with --serving)")
+    add("--json", type=Path, metavar="FILE", help="write the results")
+    add("--chart", type=Path, metavar="FILE", help="draw them, as PNG or SVG")
+
+    add = parser.add_argument_group(
+        "behind Triton", "perf_analyzer is fetched with pip if it is not on PATH."
+    ).add_argument
+    add("--serving", action="store_true", help="start Triton on loopback and drive it with perf_analyzer")
+    add("--concurrency", nargs="+", type=flags.positive, default=(1, 4, 16), metavar="N", help="default: 1 4 16")
+    add("--seconds", type=flags.positive, default=3, metavar="S", help="of each measurement (default: %(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = import_extra("boxsieve.bench.report", "bench")
+    for path in filter(None, (arguments.json, arguments.chart)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if arguments.chart and arguments.chart.suffix.lower() not in (".png", ".svg"):
+        raise BoxsieveError(f"--chart: expected a name that ends in .png or .svg, got {arguments.chart}")
+    measured = _behind_triton(arguments) if arguments.serving else _beside_peers(arguments)
+    results = {group: rows for group, rows in measured.items() if rows}
+    if not results:
+        raise BoxsieveError(f"--only: no input or operator is called {' or '.join(arguments.only)}")
+
+    machine = report.machine(arguments.device)
+    print("; ".join(f"{name} {value}" for name, value in machine.items()))
+    for group, rows in results.items():
+        print(f"\n## {_TITLES[group]}\n\n{report.table(rows)}")
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"machine": machine, "device": arguments.device, **results}, indent=1))
+    compared = [row for rows in results.values() for row in rows if "peer" in row]
+    if arguments.chart and arguments.serving:
+        report.serving_chart(results["serving"], arguments.chart)
+    elif arguments.chart and compared:
+        report.speed_chart(compared, arguments.chart)
+
+    differing = [row for row in compared if row["differing_images"]]
+    for row in differing:
+        where = f"{row['differing_images']} of {row['images']} images"
+        print(f"{row['operator']} on {row['input']} differs from {row['peer']} in {where}", file=sys.stderr)
+    if compared and not differing:
+        print("\nEvery answer equals the peer's.")
+    return int(bool(differing))
+
+
+def _behind_triton(arguments: argparse.Namespace) -> Results:
+    if arguments.device != "cpu":
+        raise BoxsieveError("--serving sends tensors in host memory, so it takes no --device")
+    import_extra("torchvision", "bench")
+    serving = import_extra("boxsieve.bench.serving", "server")
+    load = serving.Load(arguments.concurrency, arguments.seeds, arguments.rounds or 1, arguments.seconds)
+    results: Results = serving.measure_serving(load, arguments.only)
+    return results
+
+
+def _beside_peers(arguments: argparse.Namespace) -> Results:
+    operators = import_extra("boxsieve.bench.operators", "bench")
+    import torch
+    from tqdm import tqdm
+
+    from boxsieve.bench.cases import GROUPS
+
+    groups = {**GROUPS, "launch": GROUPS["workloads"]}
+    if arguments.device == "cuda":
+        if not torch.cuda.is_available():
+            raise BoxsieveError("--device cuda: torch finds no GPU")
+        if importlib.util.find_spec("tensorrt"):
+            groups["workloads"] += (importlib.import_module("boxsieve.bench.tensorrt_peer").CASE,)
+    work = [
+        (group, case, batch)
+        for group in arguments.groups
+        for case in groups[group]
+        for batch in (arguments.batch if group in ("workloads", "launch") else (1,))
+        if not arguments.only or {case.operator, case.name, case.name.split()[0]} & set(arguments.only)
+    ]
+    settings = operators.Settings(arguments.device, arguments.seeds, arguments.rounds or 9)
+    results: Results = {group: [] for group in arguments.groups}
+    for group, case, batch in tqdm(work, "Measuring", disable=None):
+        results[group].append(
+            (operators.measure_launch if group == "launch" else operators.measure)(case, batch, settings)
+        )
+    return results

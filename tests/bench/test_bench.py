@@ -1,0 +1,76 @@
+"""The benchmark's own machinery. It asserts answers and structure, never a time."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from boxsieve.bench import answers, cases, operators, report, tensorrt_peer
+from boxsieve.cli.main import main
+from boxsieve.ops import OPERATORS
+
+QUICK = operators.Settings("cpu", seeds=1, rounds=1)
+CASES = cases.WORKLOADS + cases.HARD + cases.OTHER_OPERATORS
+
+
+def test_every_operator_is_measured():
+    assert {case.operator for case in CASES} == set(OPERATORS)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.operator}-{case.name}")
+def test_the_peer_gives_the_same_answer(case):
+    assert operators.measure(case, 2 if case in cases.WORKLOADS else 1, QUICK)["differing_images"] == 0
+
+
+def test_a_different_answer_fails_the_command(monkeypatch, capsys):
+    case = cases.OTHER_OPERATORS[-1]
+    monkeypatch.setitem(cases.GROUPS, "operators", (case._replace(parameters={"iou_threshold": 0.9}),))
+    assert main(["bench", "--groups", "operators", "--seeds", "2", "--rounds", "1"]) == 1
+    assert "differs from torchvision in 2 of 2 images" in capsys.readouterr().err
+
+
+def test_answers_differ_by_order_count_or_a_missing_image():
+    table = np.array([[0, 5], [0, 7], [1, 2]], float)
+    assert answers.differing_images(table, table) == []
+    assert answers.differing_images(table, table[[1, 0, 2]]) == [0]
+    assert answers.differing_images(table, table[1:]) == [0]
+    assert answers.differing_images(table[:2], table) == [1]
+
+
+def test_the_command_writes_a_table_json_and_a_chart(tmp_path, capsys):
+    results, chart = tmp_path / "new" / "bench.json", tmp_path / "bench.png"
+    words = ["--only", "roi_head", "--batch", "1", "2", "--seeds", "1", "--rounds", "1"]
+    assert main(["bench", *words, "--json", str(results), "--chart", str(chart)]) == 0
+    written = json.loads(results.read_text())
+    assert [(row["operator"], row["batch"]) for row in written["workloads"]] == [
+        ("box_with_nms_limit", 1),
+        ("box_with_nms_limit", 2),
+    ]
+    assert all(row["times_faster"] == row["peer_ms"] / row["boxsieve_ms"] for row in written["workloads"])
+    assert all(1 <= row["launches"] <= 8 for row in written["launch"])
+    assert report.table(written["workloads"]) in capsys.readouterr().out
+    assert len(Image.open(chart).getcolors(1 << 16)) > 2
+
+
+def test_an_unknown_name_is_refused(capsys):
+    assert main(["bench", "--only", "sparse"]) == 1
+    assert "no input or operator is called sparse" in capsys.readouterr().err
+
+
+def test_the_plugin_contender_is_a_valid_graph():
+    onnx.checker.check_model(tensorrt_peer.plugin_model(8, 8400, 80))
+
+
+def test_perf_analyzer_drives_each_model_over_both_transports(tmp_path):
+    results, chart = tmp_path / "serving.json", tmp_path / "serving.svg"
+    words = ["--only", "roi_head", "ensemble", "--concurrency", "4", "--seconds", "1", "--seeds", "1"]
+    assert main(["bench", "--serving", *words, "--json", str(results), "--chart", str(chart)]) == 0
+    written = json.loads(results.read_text())
+    models = [("roi_head", "boxsieve"), ("roi_head", "nothing"), ("roi_head", "torchvision"), ("ensemble", "boxsieve")]
+    expected = {(*model, transport) for model in models for transport in ("gRPC", "shared memory")}
+    assert {(row["input"], row["model"], row["transport"]) for row in written["serving"]} == expected
+    largest = {row["model"]: row["largest_batch"] for row in written["scheduling"]}
+    assert largest["unbatched"] == 1 < largest["delay_2ms"]
+    assert "<svg" in chart.read_text()
