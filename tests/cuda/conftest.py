@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests import emulator
@@ -18,3 +20,10 @@ def emulated():
     device.reset_counts()
     yield device
     device.seed, device.memory_limit = settings
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _allocations_of_their_own():
+    """compute-sanitizer cannot see the ends of a block that comes from a memory pool."""
+    if "BOXSIEVE_TEST_WITHOUT_POOL" in os.environ:
+        pytest.importorskip("cupy").cuda.set_allocator(None)

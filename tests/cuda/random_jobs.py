@@ -31,11 +31,19 @@ class RandomJob:
         self.tied, self.whole, self.broken = chance(0.4), chance(0.3), chance(0.3)
         levels = pick([1, 1, 2, 3]) if self.grouping is j.Grouping.ALL else 1
         self.rows = [pick(_ROWS[: 8 if self.soft or self.classes > 3 else None]) for _ in range(levels)]
+        self.large = not self.soft and self.classes <= 3 and chance(0.3)  # so that many jobs take the wide route
+        if self.large:
+            self.rows[0] = pick(_ROWS[8:])
         self.end_to_end = levels == 1 and self.grouping is not j.Grouping.LABEL and self.coding < 2 and chance(0.3)
         self.by_row = levels == 1 and not self.end_to_end  # whether views by row may come
         makers = [self._level(rows) for rows in self.rows]
         parts = {"select": self._select(), "decode": self._decode(), "suppress": self._suppress()}
-        rules, limit = self._rules(), j.Limit(pick(_LIMITS), None if self.soft else pick([None, None, 1, 3, 300]))
+        rules, limit = (
+            self._rules(),
+            j.Limit(
+                pick([None, 513, 1100] if self.large else _LIMITS), None if self.soft else pick([None, None, 1, 3, 300])
+            ),
+        )
         layout, placing = self._layout(limit), self._placing()
 
         def describe(arrays):
@@ -106,7 +114,7 @@ class RandomJob:
             pick([None, None, None, (0, self.classes - 1)]),
             pick([-1, -1, -1, 1]),
             self.chance(0.2),
-            None if self.soft else pick([None, None, 1, 40, 600, 1030]),
+            None if self.soft else pick([None, 600, 1030] if self.large else [None, None, 1, 40]),
             False,
         )
         return lambda a: j.Select(*settings, *(view(a) for view in views), self.end_to_end)

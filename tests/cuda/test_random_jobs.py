@@ -1,5 +1,6 @@
 """Both engines give the same bits for any job, alone or merged, in any order of blocks and warps."""
 
+import collections
 import itertools
 import os
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 import boxsieve
 from boxsieve.core.job import Placement
 from boxsieve.cuda.compiler import KERNELS
+from boxsieve.cuda.idle_device import IDLE_DEVICE, idle_array
+from boxsieve.cuda.schedule import KERNEL_NAMES
 from boxsieve.ops.operator import run_together
 from tests.cuda.comparison import assert_matches_cpu, assert_same_bits
 from tests.cuda.random_jobs import RandomJob
@@ -22,6 +25,15 @@ from tests.ops.cases import FORMS, OPERATOR_NAMES, random_call
 def test_a_random_job_matches_the_cpu(cuda, emulated, seed):
     job, emulated.seed = RandomJob(seed), seed
     assert_matches_cpu(cuda, job.function, job.arrays)
+
+
+def test_the_random_jobs_often_reach_every_route():
+    launched = collections.Counter()
+    for seed in range(400):
+        job = RandomJob(seed)
+        run_together([job.operator.prepare({"arrays": list(map(idle_array, job.arrays))})])
+        launched.update(name for name, *_ in IDLE_DEVICE.launches)
+    assert min(launched[name] for name in set(KERNEL_NAMES) - {"copy_strided", "decode_every_box"}) >= 10
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 14])

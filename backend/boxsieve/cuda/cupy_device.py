@@ -12,7 +12,7 @@ from boxsieve.core.operand import DType
 from boxsieve.cuda.device import Launch, Strided
 from boxsieve.cuda.gpu import open_gpu
 
-_OUTPUT_TYPES = {dtype: np.dtype(dtype.name.lower()) for dtype in DType if dtype is not DType.BFLOAT16}
+_OUTPUT_TYPES = {dtype: np.dtype(dtype.name.lower()) for dtype in (DType.FLOAT32, DType.INT32, DType.INT64)}
 
 
 class CupyDevice:

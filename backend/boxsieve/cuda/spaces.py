@@ -76,7 +76,7 @@ class CudaSpace:
     def contiguous(self, array: Array) -> Array:
         source = self._strided(array)
         strides = packed_strides(source.shape, source.item_size)
-        if source.byte_strides == strides:
+        if source.byte_strides == strides or 0 in source.shape:
             return array
         owner, address = self.device.allocate(math.prod(source.shape) * source.item_size)
         self.device.launch((copy_launch(source, address),), owner)
@@ -105,7 +105,7 @@ def _host_items(array: Strided) -> np.ndarray:
     dtype = np.dtype((np.void, array.item_size))
     if 0 in array.shape:
         return np.empty(array.shape, dtype)
-    first = np.frombuffer((ctypes.c_char * array.item_size).from_address(array.address), dtype)
+    first = np.frombuffer(memoryview((ctypes.c_char * array.item_size).from_address(array.address)), dtype)
     return np.lib.stride_tricks.as_strided(first, array.shape, array.byte_strides)
 
 

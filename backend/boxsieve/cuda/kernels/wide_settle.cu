@@ -21,7 +21,7 @@ DEVICE bool falls_to_earlier_tiles(const Group& group, int rank, u64 links, cons
   return hits != 0;
 }
 
-extern "C" __global__ void __launch_bounds__(SETTLE_THREADS) wide_settle(const Work work) {
+extern "C" __global__ void __launch_bounds__(SETTLE_THREADS, 1) wide_settle(const Work work) {
   __shared__ Group group;
   __shared__ StripBits kept_bits[WAVE / STRIP];
   copy_together(&group, work.groups + blockIdx.x);
