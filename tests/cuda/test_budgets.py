@@ -47,7 +47,7 @@ def test_launches_and_waits_of_every_operator(emulated, name, form):
         function(**arguments)  # a plan's constants are uploaded on its first call
         emulated.reset_counts()
         function(**arguments)
-        assert len(emulated.launches) <= 8
+        assert 0 < len(emulated.launches) <= 8
         assert emulated.uploads == 0  # which a graph could not capture
         assert emulated.waits == 0 or form == "exact"
 
@@ -71,7 +71,7 @@ def test_a_pyramids_table_travels_as_a_kernel_argument(emulated, levels):
     arguments = {key: [np.ones((*axes, side, side), np.float32) for side in sides] for key, axes in shapes.items()}
     arguments |= {"anchors": [np.ones((side, side, 3, 4), np.float32) for side in sides], "im_shape": np.ones((1, 2))}
     padded.generate_fpn_proposals(**map_arrays(emulator.upload, arguments))
-    assert len(emulated.launches) <= 8
+    assert 0 < len(emulated.launches) <= 8
     assert emulated.uploads == 0
 
 
@@ -79,7 +79,7 @@ def test_a_merged_batch_is_one_sequence_of_launches(emulated):
     sizes = [10, 2000] * 32
     calls = [dict(zip(("boxes", "scores"), map(emulator.upload, crowd(size)), strict=True)) for size in sizes]
     run_together([ops.torchvision.nms.prepare({**call, "iou_threshold": 0.5}) for call in calls])
-    assert len(emulated.launches) <= 8
+    assert 0 < len(emulated.launches) <= 8
     assert (emulated.uploads, emulated.waits) == (1, 0)
 
 

@@ -64,7 +64,7 @@ def test_refuses_what_a_gpu_would_not_run(kernel, launch, message):
 
 @pytest.mark.parametrize(("shift", "caught"), [(0, False), (1, True), (-1, True)], ids=["none", "global", "shared"])
 def test_the_sanitized_build_catches_a_write_one_past_the_end(shift, caught):
-    script = f"from tests.emulator.test_emulator import run; run('reverse', shift={shift})"
+    script = f"from tests.cuda.test_emulator import run; run('reverse', shift={shift})"
     environment = os.environ | sanitizer_environment(FAULTY)
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=FAULTY.parents[2], env=environment, capture_output=True, text=True
