@@ -10,8 +10,11 @@ from numba.extending import intrinsic
 # The engine allocates only from its workspace, so it needs no reference counting.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
+# Numba passes `forceinline` on to callees that do not set it.
 compiled = numba.njit(no_cpython_wrapper=True, forceinline=False, **OPTIONS)
 inlined = numba.njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)
+# For the outermost functions: each that Numba compiles by itself has everything below it optimised again.
+pasted = numba.njit(inline="always", **OPTIONS)
 
 
 @intrinsic

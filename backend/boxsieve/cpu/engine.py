@@ -15,7 +15,9 @@ from boxsieve.cpu.protocol import DECODE, FOUND, PACK, SEARCH, WORKSPACE, Worksp
 
 _FIRST_WORKSPACE = 1 << 20
 _LARGEST_IDLE_WORKSPACE = 64 << 20
-_PAIRS_PER_THREAD = 40_000  # below this, waking a thread costs more than it saves
+# Work is counted in scores read. A row may become a candidate, which costs hundreds of times more.
+_WORK_PER_ROW = 400
+_WORK_PER_THREAD = 1_500_000  # below this, waking a thread costs more than it saves
 _view_of = c_char.from_buffer
 _compiling = threading.Lock()
 
@@ -109,12 +111,14 @@ class CpuEngine:
         self.scratch_bytes = used
 
     def _search(self, plans: Sequence[Plan], table: bytearray, steps: int) -> CpuSurvivors:
-        images = pairs = 0
+        images = work = 0
         for plan in plans:
             images += plan.job.images
-            pairs += plan.pairs * (1 if plan.job.select.rows_end_to_end else plan.job.images)
+            work += (plan.pairs + _WORK_PER_ROW * plan.job.levels[0].rows) * (
+                1 if plan.job.select.rows_end_to_end else plan.job.images
+            )
         survivors = CpuSurvivors(self, plans, images)
-        workspaces, shares = survivors.workspaces, min(self.threads, images, pairs // _PAIRS_PER_THREAD)
+        workspaces, shares = survivors.workspaces, min(self.threads, images, work // _WORK_PER_THREAD)
         if shares <= 1:
             workspaces.append(self._workspace())
             workspaces[0].execute(steps, table, 0, images, survivors.address)

@@ -1,15 +1,31 @@
 """The one compiled function that Python calls. It takes only integers, which Numba dispatches fastest."""
 
+import logging
 from collections.abc import Callable
 
 import numba
+from numba.core import event
 
 from boxsieve.core.table import ROW
 from boxsieve.cpu.compiler import OPTIONS, source_digest
 from boxsieve.cpu.memory import ALIGNMENT, pointer
 from boxsieve.cpu.pack import pack_every_box, pack_job
 from boxsieve.cpu.protocol import DECODE, FOUND, PACK, SEARCH, WORKSPACE
-from boxsieve.cpu.search import search_image
+from boxsieve.cpu.search import search_images
+
+
+class _CompileNotice(event.Listener):
+    """Explains the wait. Loading from the cache is silent."""
+
+    given = False
+
+    def on_start(self, started: object) -> None:
+        if not self.given:
+            self.given = True
+            logging.getLogger("boxsieve").warning("boxsieve is compiling its CPU engine. Later runs load it from disk.")
+
+    def on_end(self, ended: object) -> None:
+        pass
 
 
 def compile_entry() -> Callable[..., int]:
@@ -26,8 +42,7 @@ def compile_entry() -> Callable[..., int]:
             levels, results = pointer(table, ROW) + row, pointer(found, FOUND) + image
             job = levels[0]
             if steps & SEARCH:
-                for number in range(max(first - image, 0), min(last - image, job.images)):
-                    search_image(levels, number, results[number], workspace)
+                search_images(levels, max(first - image, 0), min(last - image, job.images), results, workspace)
             if steps & PACK:
                 pack_job(job, results)
             if steps & DECODE:
@@ -36,7 +51,8 @@ def compile_entry() -> Callable[..., int]:
         return workspace.peak - start
 
     signature = numba.int64(*[numba.int64] * 8)
-    try:
-        return numba.njit(signature, cache=True, nogil=True, **OPTIONS)(execute)
-    except (RuntimeError, OSError):  # no folder that Numba would cache in can be written
-        return numba.njit(signature, nogil=True, **OPTIONS)(execute)
+    with event.install_listener("numba:compile", _CompileNotice()):
+        try:
+            return numba.njit(signature, cache=True, nogil=True, **OPTIONS)(execute)
+        except (RuntimeError, OSError):  # no folder that Numba would cache in can be written
+            return numba.njit(signature, nogil=True, **OPTIONS)(execute)

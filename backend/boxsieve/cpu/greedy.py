@@ -56,7 +56,7 @@ def suppress_greedily(
                     return found
             if suppressing:
                 place, box = groups.places[index], slot(chunk.boxes, ROTATED_FIELDS, index)
-                keep(group_of(groups, index), box, shape, workspace)
+                keep(group_of(groups, index)[0], box, shape, workspace)
                 if rule.eta < 1 and bound > 0.5:  # the lower bound applies to every kept box, not only this one
                     bound *= rule.eta
                     remaining = not_suppressed(remaining, chunk.boxes, groups, meetings, bound, shape)

@@ -65,5 +65,5 @@ def find_groups(job: Record, image: Image, chunk: Chunk, size: int, groups: Grou
 
 
 @inlined
-def group_of(groups: Groups, candidate: int) -> Record:
-    return pointer(groups.addresses[groups.places[candidate]], GROUP)[0]
+def group_of(groups: Groups, candidate: int) -> Pointer:
+    return pointer(groups.addresses[groups.places[candidate]], GROUP)

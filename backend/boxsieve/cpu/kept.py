@@ -13,7 +13,7 @@ from boxsieve.core.job import Shape
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.keys import key_score, make_key, sort_keys
 from boxsieve.cpu.lanes import WIDTH, splat
-from boxsieve.cpu.memory import Pointer, Record, address_of, lanes_at, pointer, take, take_zeros
+from boxsieve.cpu.memory import Pointer, Record, address_of, lanes_at, pointer, prefetch, take, take_zeros
 from boxsieve.cpu.overlap import (
     AREA,
     ROTATED_FIELDS,
@@ -35,7 +35,7 @@ _GRID_GROWTH = 4
 _BOXES_PER_CELL = 2  # when a grid is built
 _MOST_CELLS = 16  # a kept box that reaches more is `wide`; a candidate that does meets `all`
 MOST_MEETINGS = _MOST_CELLS + 1  # of one candidate
-_SAMPLES = 24
+_SAMPLES = 64
 _USED = 15
 
 
@@ -137,28 +137,37 @@ def _reached_cells(group: Record, box: Pointer, reach: np.float32, shape: Geomet
 
 
 @inlined
-def _add_meeting(meetings: Pointer, count: int, chain: int, box: Pointer, candidate: int) -> int:
+def _add_meeting(meetings: Pointer, count: int, chain: Pointer, box: Pointer, candidate: int) -> int:
     meeting = meetings[count]
-    meeting.block, meeting.box, meeting.candidate = chain_parts(chain)[0], address_of(box), candidate
+    meeting.block, meeting.box, meeting.candidate = address_of(chain), address_of(box), candidate
     return count + 1
 
 
 @inlined
-def list_meetings(group: Record, box: Pointer, candidate: int, shape: Geometry, meetings: Pointer, count: int) -> int:
-    """Append the chains that hold every kept box which might suppress this one."""
-    rest = group.all
-    if group.cells:
-        first, across, down = _reached_cells(group, box, shape.candidate_reach, shape)
-        cells = pointer(group.cells, np.int64) + first
-        if across * down == 1:
-            count = _add_meeting(meetings, count, cells[0], box, candidate)
-        else:
-            for line in range(down):
-                for column in range(across):
-                    count = _add_meeting(meetings, count, cells[line * group.x.cells + column], box, candidate)
-        if down:
-            rest = group.wide
-    return _add_meeting(meetings, count, rest, box, candidate) if rest or not group.cells else count
+def list_meetings(group: Pointer, box: Pointer, candidate: int, shape: Geometry, meetings: Pointer, count: int) -> int:
+    """Append the chains that hold every kept box which might suppress this one. `start_meeting` reads them."""
+    record, all_and_wide = group[0], pointer(group, np.int64)
+    first, across, down = _reached_cells(record, box, shape.candidate_reach, shape) if record.cells else (0, 0, 0)
+    if down == 0:
+        return _add_meeting(meetings, count, all_and_wide, box, candidate)
+    cells = pointer(record.cells, np.int64) + first
+    if across * down == 1:
+        prefetch(cells)
+        count = _add_meeting(meetings, count, cells, box, candidate)
+    else:
+        for line in range(down):
+            for column in range(across):
+                count = _add_meeting(meetings, count, cells + (line * record.x.cells + column), box, candidate)
+    return _add_meeting(meetings, count, all_and_wide + 1, box, candidate) if record.wide else count
+
+
+@inlined
+def start_meeting(meeting: Record) -> bool:
+    """Go to the chain's newest block, if it has one. As a step of its own, the cache misses of a large grid overlap."""
+    block = meeting.block = chain_parts(pointer(meeting.block, np.int64)[0])[0]
+    for cache_line in range(3):
+        prefetch(pointer(block, np.float32) + 16 * cache_line)
+    return block != 0
 
 
 @compiled

@@ -12,7 +12,7 @@ from boxsieve.cpu.arithmetic import maximum
 from boxsieve.cpu.chunk import slot
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.groups import Groups, group_of
-from boxsieve.cpu.kept import Geometry, chain_parts, list_meetings, older_block
+from boxsieve.cpu.kept import Geometry, chain_parts, list_meetings, older_block, start_meeting
 from boxsieve.cpu.lanes import WIDTH, Lanes, bits, bits_equal, is_nan, splat
 from boxsieve.cpu.memory import Pointer, bit_count, lanes_at, lowest_bit, pointer
 from boxsieve.cpu.overlap import (
@@ -64,7 +64,7 @@ def _meet(meetings: Pointer, count: int, bound: np.float32, shape: Geometry, rot
     for first in range(0, count, 64):
         these, unfinished = meetings + first, 0
         for index in range(min(64, count - first)):
-            unfinished |= int64(these[index].block != 0) << index
+            unfinished |= int64(start_meeting(these[index])) << index
         while unfinished:
             this_turn, unfinished = unfinished, 0
             while this_turn:
@@ -111,7 +111,7 @@ def not_suppressed(
     count, unlisted = 0, candidates
     while unlisted and not shape.rotated:
         index = lowest_bit(unlisted)
-        group, members = group_of(groups, index), unlisted & bits_equal(groups.places, groups.places[index])
+        group, members = group_of(groups, index)[0], unlisted & bits_equal(groups.places, groups.places[index])
         if group.cells or bit_count(members) < _FEWEST_TO_SWEEP:
             break
         candidates &= ~(_sweep(members, boxes, group.all, bound, shape) & members)

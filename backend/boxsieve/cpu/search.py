@@ -1,10 +1,10 @@
-"""One image through select, suppress and limit."""
+"""Each image through select, suppress and limit."""
 
 from numba import int64
 
 from boxsieve.core.job import Method
 from boxsieve.cpu.chunk import Image
-from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.compiler import inlined, pasted
 from boxsieve.cpu.greedy import suppress_greedily
 from boxsieve.cpu.keys import INDEX_MASK, keys_by_class, sort_keys
 from boxsieve.cpu.memory import Pointer, Record, address_of, take
@@ -15,18 +15,13 @@ from boxsieve.cpu.views import read_integer
 
 
 @inlined
-def _locate(job: Record, number: int) -> Image:
-    counts, first_row, rows = job.select.row_counts, 0, int64(job.level.rows)
-    if counts.address:
-        for earlier in range(0 if job.select.rows_end_to_end else number, number + 1):
-            first_row += rows if job.select.rows_end_to_end and earlier else 0
-            rows = min(max(read_integer(counts, earlier * counts.image_stride), 0), job.level.rows - first_row)
-    return Image(number, first_row, rows)
+def _rows(job: Record, number: int, first_row: int) -> int:
+    counts, left = job.select.row_counts, job.level.rows - first_row
+    return min(max(read_integer(counts, number * counts.image_stride), 0), left) if counts.address else left
 
 
-@inlined
-def _search_level(job: Record, number: int, workspace: Record) -> tuple[Pointer, int, int]:
-    image = _locate(job, number)
+@pasted
+def _search_level(job: Record, image: Image, workspace: Record) -> tuple[Pointer, int, int]:
     keys, selected = select(job, image, workspace)
     candidates = min(selected, job.select.top_k)
     if job.suppress.method >= Method.SOFT_LINEAR:
@@ -49,13 +44,14 @@ def _move(target: Pointer, source: Pointer, count: int) -> None:
         target[index] = source[index]
 
 
-@compiled
-def search_image(levels: Pointer, number: int, found: Record, workspace: Record) -> None:
+@pasted
+def _search_image(levels: Pointer, number: int, first_row: int, found: Record, workspace: Record) -> None:
     """Leave the image's survivors, in output order, as the only new thing in the workspace."""
     job, mark = levels[0], workspace.top
     result, count, found.candidates = take(workspace, 0, SURVIVOR), 0, 0
     for level in range(job.levels if job.image_limit else 0):
-        survivors, more, candidates = _search_level(levels[level], number, workspace)
+        image = Image(number, first_row, _rows(levels[level], number, first_row))
+        survivors, more, candidates = _search_level(levels[level], image, workspace)
         _move(result + count, survivors, more)
         count += more
         found.candidates += candidates
@@ -69,3 +65,13 @@ def search_image(levels: Pointer, number: int, found: Record, workspace: Record)
         _move(result, grouped_by_class(result, count, int64(job.level.classes), workspace), count)
     workspace.top = mark
     found.survivors, found.count = address_of(take(workspace, count, SURVIVOR)), count
+
+
+@pasted
+def search_images(levels: Pointer, start: int, stop: int, found: Pointer, workspace: Record) -> None:
+    job, first_row = levels[0], int64(0)
+    for number in range(0 if job.select.rows_end_to_end else start, stop):
+        if number >= start:
+            _search_image(levels, number, first_row, found[number], workspace)
+        if job.select.rows_end_to_end:
+            first_row += _rows(job, number, first_row)
