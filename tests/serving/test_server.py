@@ -154,6 +154,12 @@ def test_it_serves_without_metrics_or_a_home_folder(one_model, monkeypatch):
         assert "XDG_CACHE_HOME=" in Path(f"/proc/{server.pid}/environ").read_text()
 
 
+def test_the_host_may_be_a_name(tmp_path):
+    with Server([tmp_path], host="localhost") as server:
+        assert fetch(server.http_url, "/v2/health/live") is not None
+        assert fetch(server.metrics_url.split("/")[2], "/metrics") is not None
+
+
 def test_a_busy_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]

@@ -52,7 +52,7 @@ class Server:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self._repositories = [Path(each) for each in repositories] or [OPERATOR_MODELS]
-        self._host, self._local_host = host, {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+        self._host = host
         self._ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
         self._cuda_pool_mb = cuda_pool_mb
         self._show_log = show_log
@@ -113,6 +113,10 @@ class Server:
     def log(self) -> str:
         return (self._scratch / "log").read_text(errors="replace")
 
+    @property
+    def _local_host(self) -> str:
+        return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self._host, self._host)
+
     def _address(self, service: str) -> str:
         host, port = self._local_host, self._ports[service]
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -129,7 +133,8 @@ class Server:
                 holder.bind((self._host, port))
             except (OSError, OverflowError) as error:
                 raise BoxsieveError(f"cannot use {self._host}:{port} as the {service} port: {error}") from error
-            self._ports[service] = holder.getsockname()[1]
+            # Given a name such as localhost, Triton reports that HTTP has started, but nobody can connect.
+            self._host, self._ports[service] = holder.getsockname()[:2]
 
     def _launch(self) -> None:
         executable, environment = set_up_triton(self._scratch / "backends")
