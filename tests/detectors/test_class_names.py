@@ -18,6 +18,12 @@ def test_line_ends_marks_and_blank_lines_change_nothing(content, tmp_path):
     assert read_class_names(tmp_path / "names") == ("Käfer", "traffic light", 'a, "b"')
 
 
+def test_windows_utf16_reads_the_same(tmp_path):
+    (tmp_path / "names").write_bytes("Käfer\r\ntraffic light\r\n".encode("utf-16"))
+
+    assert read_class_names(tmp_path / "names") == ("Käfer", "traffic light")
+
+
 @pytest.mark.parametrize(("content", "cause"), [("Käfer".encode("cp1252"), "save it as UTF-8"), (b" \n", "is empty")])
 def test_another_file_is_refused(content, cause, tmp_path):
     (tmp_path / "names").write_bytes(content)

@@ -81,7 +81,7 @@ def test_a_photo_gives_the_same_detections_in_any_format_under_any_name(detect, 
 
 def test_bad_files_fail_alone_and_are_named(detect, tmp_path):
     (tmp_path / "below").mkdir()
-    files = {"a.jpg": encode(PHOTO, "JPEG")[:2000], "below/b.png": encode(PHOTO), "c.txt": b"notes", ".hidden": b""}
+    files = {"a.jpg": encode(PHOTO, "JPEG")[:2000], "below/b.png": encode(PHOTO), "c.jpg": b"notes", ".hidden": b""}
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
 
@@ -96,6 +96,33 @@ def test_bad_files_fail_alone_and_are_named(detect, tmp_path):
         assert line["image"] in line["error"]
         assert line["error"] in err
     assert "3 of 4 files failed" in err
+
+
+def test_a_folders_other_files_are_skipped_but_fail_when_asked_for(detect, tmp_path):
+    for name, content in {"README.md": b"# Photos", "a.txt": b"0 0.5 0.5 1 1", "b.txt": encode(PHOTO)}.items():
+        (tmp_path / name).write_bytes(content)
+
+    status, lines, err = detect(tmp_path, "--json")
+
+    assert (status, [line["image"] for line in lines]) == (0, [str(tmp_path / "b.txt")])
+    assert err == f"Skipped what is not a photo: {tmp_path / 'README.md'} and 1 more\n"
+    status, (line,), _ = detect(tmp_path / "a.txt", "--json")
+    assert status == 1
+    assert "not a photo" in line["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [("frame", encode(PHOTO)[:2000], "truncated"), ("a.WEBP", b"", "not a photo"), ("a.txt", b"", "holds no photos")],
+    ids=["photo by content", "photo by name", "no photo"],
+)
+def test_a_folder_without_a_readable_photo_fails(name, content, cause, detect, tmp_path):
+    (tmp_path / name).write_bytes(content)
+
+    status, _, err = detect(tmp_path)
+
+    assert status == 1
+    assert cause in err
 
 
 def test_many_photos_keep_their_order_and_their_own_answers(detect, tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import mimetypes
 import sys
 import warnings
 from collections import deque
@@ -15,8 +16,9 @@ from tqdm import tqdm
 
 from boxsieve.cli.client import Client, Detection
 from boxsieve.cli.drawing import draw_detections
+from boxsieve.cli.flags import report
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.serving.photos import decode_photo, open_photo
+from boxsieve.serving.photos import FORMATS, NotAPhotoError, decode_photo, open_photo
 
 _FEWEST_IN_FLIGHT = 4  # even with a batch of one, an ensemble's steps work on different photos at once
 _MOST_IN_FLIGHT = 32  # within the queue of an exported network
@@ -30,7 +32,8 @@ class _Result(NamedTuple):
 
 
 def find_photos(arguments: Sequence[str]) -> list[str]:
-    """Replace each folder with the files in and below it, sorted and without hidden ones."""
+    """Replace each folder with the photos in and below it, sorted and without hidden ones."""
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # the server's limit decides
     photos = []
     for argument in arguments:
         folder = Path(argument)
@@ -38,18 +41,34 @@ def find_photos(arguments: Sequence[str]) -> list[str]:
             photos.append(argument)
             continue
         files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-        visible = [str(path) for path in files if not any(part[0] == "." for part in path.relative_to(folder).parts)]
-        if not visible:
-            raise BoxsieveError(f"the folder {argument} holds no files")
-        photos += visible
+        visible = [path for path in files if not any(part[0] == "." for part in path.relative_to(folder).parts)]
+        others = dict.fromkeys(path for path in visible if not _is_meant_as_photo(path))
+        if len(others) == len(visible):
+            raise BoxsieveError(f"the folder {argument} holds no photos: expected {', '.join(FORMATS)}")
+        if others:
+            first, *rest = others
+            report(f"Skipped what is not a photo: {first}" + (f" and {len(rest)} more" if rest else ""))
+        photos += [str(path) for path in visible if path not in others]
     return photos
+
+
+def _is_meant_as_photo(path: Path) -> bool:
+    """By its name or by its content, so that a broken photo fails aloud and a labels file does not."""
+    media_type = mimetypes.guess_type(path.name)[0] or ""
+    if media_type.startswith("image/") or Image.registered_extensions().get(path.suffix.lower()) in FORMATS:
+        return True
+    try:
+        with path.open("rb") as file:
+            open_photo(file, path.name)
+    except (ValueError, OSError) as error:
+        return not isinstance(error, NotAPhotoError)
+    return True
 
 
 def detect_all(
     client: Client, photos: Sequence[str], *, as_json: bool, draw: Path | None, concurrency: int | None = None
 ) -> int:
     """Print every photo's detections or error, and return the exit status."""
-    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # the server's limit decides
     # One batch runs while the next one fills.
     in_flight = concurrency or min(max(2 * client.max_batch_size, _FEWEST_IN_FLIGHT), _MOST_IN_FLIGHT)
     pictures = _picture_paths(photos, draw) if draw else [None] * len(photos)
@@ -68,7 +87,7 @@ def detect_all(
             sys.stdout.flush()
             progress.update()
     if failures and len(photos) > 1:
-        print(f"boxsieve: {failures} of {len(photos)} files failed", file=sys.stderr)
+        report(f"boxsieve: {failures} of {len(photos)} files failed")
     return 1 if failures else 0
 
 
@@ -88,7 +107,7 @@ def _started_jobs(
 
 def _detect(client: Client, path: Path, picture: Path | None) -> _Result:
     with path.open("rb") as file:
-        header = open_photo(file, str(path))  # first, so that a video in the folder is never read whole
+        header = open_photo(file, str(path))  # first, so that a video is never read whole
         detections = client.detect(path)
         photo = decode_photo(header, str(path))  # last, once the photo has passed the server's limits
     if picture is not None:

@@ -1,5 +1,6 @@
 """Class names: a text file with one per line, in the order of the class ids."""
 
+import codecs
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,11 +8,13 @@ from boxsieve.core.errors import BoxsieveError
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
+    content = path.read_bytes()
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows PowerShell's `>` writes
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise BoxsieveError(f"{path} is not UTF-8 text: save it as UTF-8, with one class name per line") from error
-    names = tuple(name for line in text.split("\n") if (name := line.strip()))
+    names = tuple(name for line in text.splitlines() if (name := line.strip()))
     if not names:
         raise BoxsieveError(f"{path} is empty: expected one class name per line")
     return names

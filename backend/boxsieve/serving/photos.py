@@ -9,12 +9,16 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
 
 
+class NotAPhotoError(ValueError):
+    """The file is in none of the formats, unlike a photo that is damaged or too large."""
+
+
 def open_photo(file: BinaryIO, name: str) -> Image.Image:
     """Read only the header, so that the caller can refuse a photo by its size. A `ValueError` starts with `name`."""
     try:
         return Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
-        raise ValueError(f"{name}: not a photo: expected one of {', '.join(FORMATS)}") from None
+        raise NotAPhotoError(f"{name}: not a photo: expected one of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError as error:
         raise ValueError(f"{name}: the photo has too many pixels: {error}") from error
     except Exception as error:  # Pillow's readers raise many types on damaged files
