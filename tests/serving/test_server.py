@@ -167,6 +167,12 @@ def test_models_share_a_cache_of_the_run_only_if_the_users_is_read_only(tmp_path
     assert (environment.get("XDG_CACHE_HOME") == str(tmp_path / "run" / "cache")) is not writable
 
 
+@pytest.mark.parametrize(("arguments", "size"), [([], 0), (["--pinned-memory-pool-byte-size=4096"], 4096)])
+def test_a_full_cuda_pool_has_no_pinned_pool_to_spill_into_unless_asked(tmp_path, arguments, size):
+    with Server([tmp_path], triton_arguments=arguments) as server:
+        assert re.search(rf"pinned_memory_pool_byte_size +\| {size} ", server.log())
+
+
 def test_the_host_may_be_a_name(tmp_path):
     with Server([tmp_path], host="localhost") as server:
         assert fetch(server.http_url, "/v2/health/live") is not None

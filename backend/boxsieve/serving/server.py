@@ -156,6 +156,9 @@ class Server:
             f"--backend-directory={self._scratch / 'backends'}",
             f"--backend-config=python,shm-region-prefix-name={self._scratch.name}_",
             f"--exit-timeout-secs={_DRAIN_SECONDS}",
+            # A full CUDA pool spills into the pinned one, and the Python backend cannot copy a GPU output there:
+            # it logs the failure and passes the buffer on. It does copy to ordinary host memory.
+            "--pinned-memory-pool-byte-size=0",
         ]
         for index, repository in enumerate(self._repositories):
             # Triton hands a model's path to a shell unquoted, so it gets one without spaces.
