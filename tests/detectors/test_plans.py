@@ -7,11 +7,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 
 from boxsieve.tensorrt.build import PlanRecipe, build_script
 from tests.detectors.repositories import FOR_TENSORRT, export, read_configs, run
 from tests.detectors.samples import channels_first, photo
-from tests.detectors.tiny_detectors import HEIGHT, WIDTH
+from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, save
 
 # Stands in for trtexec: the "plan" is its arguments, one per line.
 RECORDER = """#!/bin/sh
@@ -103,12 +104,23 @@ def test_half_precision_covers_the_convolutions_but_not_the_boxes(yolo_file, tmp
     )
 
 
+def test_half_precision_leaves_a_product_of_coordinates_alone(tmp_path):
+    to_corners = torch.tensor([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])
+    model = TinyHead(lambda xy, wh, logits, _: (torch.cat([xy + 4096, wh], 2) @ to_corners, logits.sigmoid()))
+    path = save(model, tmp_path / "far.onnx", ["b", "s"])
+    export(path, tmp_path / "models", *FOR_TENSORRT, "--fp16", "--box-format", "xyxy")
+    pixels = channels_first(photo("coffee", WIDTH, HEIGHT))[None]
+
+    session = onnxruntime.InferenceSession(tmp_path / "models" / "far_network" / "1" / "model.onnx")
+
+    np.testing.assert_allclose(session.run(["boxes"], {"images": pixels})[0], model(torch.tensor(pixels))[0], atol=0.2)
+
+
 @needs_tensorrt
 @pytest.mark.parametrize("precision", [[], ["--fp16"]])
 @pytest.mark.parametrize("detector", ["own", "detr", "faster_rcnn"])
 def test_tensorrt_builds_plans_with_their_configs_tensors(detector, precision, yolo_file, tmp_path):
     import tensorrt
-    import torch
     from torchvision.models.detection import fasterrcnn_resnet50_fpn
 
     if not torch.cuda.is_available():

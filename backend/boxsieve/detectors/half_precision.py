@@ -26,7 +26,8 @@ def to_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
     graph = model.graph
     constants = _constants(graph)
     floats = _float_tensors(model)
-    _, feeds_product = trace_back(graph, [x for node in graph.node if node.op_type in _PRODUCTS for x in node.input])
+    products = [node for node in graph.node if node.op_type in _PRODUCTS and not _converts_boxes(node, constants)]
+    _, feeds_product = trace_back(graph, [name for node in products for name in node.input])
     rewritten = NodeList("half")
     halves: dict[str, str] = {}  # FP32 tensor -> its FP16 twin
     computed_in_half: set[str] = set()
@@ -35,7 +36,7 @@ def to_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
         if not values or not floats.issuperset(values) or any(_overflows(constants.get(name)) for name in values):
             return False
         if node.op_type in _PRODUCTS:
-            return True
+            return not _converts_boxes(node, constants)
         variables = {name for name in values if name not in constants}
         return bool(variables) and variables <= computed_in_half and not feeds_product.isdisjoint(node.output)
 
@@ -75,6 +76,11 @@ def _value_inputs(node: onnx.NodeProto) -> list[str]:
     if node.op_type in _ALL_INPUTS_ARE_VALUES:
         return [name for name in node.input if name]
     return [node.input[0]] if node.op_type in _FIRST_INPUT_IS_VALUES else []
+
+
+def _converts_boxes(node: onnx.NodeProto, constants: dict[str, onnx.TensorProto]) -> bool:
+    """Export wrappers turn centres and sizes into corners with a 4 x 4 matrix."""
+    return node.op_type == "MatMul" and any(constants[name].dims == [4, 4] for name in node.input if name in constants)
 
 
 def _constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
