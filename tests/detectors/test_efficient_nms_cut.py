@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnx import helper, numpy_helper
 from PIL import Image
 from tritonclient.grpc.model_config_pb2 import DataType
 
@@ -15,14 +14,23 @@ from boxsieve.serving.server import Server
 from boxsieve.torch import efficient_nms
 from tests.detectors.repositories import FOR_TENSORRT, export, parameters_of, read_configs, run
 from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
-from tests.detectors.tiny_detectors import BOXES, CLASSES, HEIGHT, WIDTH, TinyHead, corners, save
+from tests.detectors.tiny_detectors import (
+    BOXES,
+    CLASSES,
+    HEIGHT,
+    PLUGIN_OUTPUTS,
+    WIDTH,
+    TinyHead,
+    add_plugin_node,
+    corners,
+    save,
+)
 from tests.serving.live import Client
 
 PHOTOS = [photo(name, WIDTH, HEIGHT) for name in ("coffee", "astronaut", "chelsea")]
 PIXELS = torch.from_numpy(np.stack([channels_first(each) for each in PHOTOS]))
 LIMIT = 40
 ATTRIBUTES = {"score_threshold": 0.6, "iou_threshold": 0.45, "max_output_boxes": LIMIT}
-PLUGIN_OUTPUTS = {"num_dets": np.int32, "boxes": np.float32, "scores": np.float32, "det_classes": np.int32}
 ANCHORS = np.float32([[[8 + 4 * (index % 20), 10 + 10 * (index // 20), 20, 16] for index in range(BOXES)]])
 
 
@@ -43,25 +51,6 @@ def with_much_after_the_node(centres, sizes, logits, extras):
 WRAPPED = TinyHead(with_wrapper)
 BUSY = TinyHead(with_much_after_the_node, extras=2)
 DELTAS = TinyHead(lambda centres, sizes, logits, deltas: (deltas.reshape(-1, BOXES, CLASSES, 4) / 8, logits), extras=12)
-
-
-def add_plugin_node(path, anchors=None, outputs=PLUGIN_OUTPUTS, **attributes):
-    """As graph surgeons do: the node's outputs are the graph's, and nothing declares their sizes."""
-    model = onnx.load(path)
-    inputs = [info.name for info in model.graph.output]
-    if anchors is not None:
-        model.graph.initializer.append(numpy_helper.from_array(anchors, "anchors"))
-        inputs.append("anchors")
-    model.graph.node.append(
-        helper.make_node("EfficientNMS_TRT", inputs, list(outputs), plugin_version="1", **attributes)
-    )
-    model.graph.ClearField("output")
-    for name, dtype in outputs.items():
-        model.graph.output.append(
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
-        )
-    onnx.save(model, path)
-    return path
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from torch import nn
 
 HEIGHT, WIDTH, STRIDE = 64, 96, 8
 BOXES, CLASSES = HEIGHT * WIDTH // STRIDE**2, 3
+PLUGIN_OUTPUTS = {"num_dets": np.int32, "boxes": np.float32, "scores": np.float32, "det_classes": np.int32}
 
 
 class TinyHead(nn.Module):
@@ -77,6 +78,25 @@ def save_constant_graph(path, outputs, *, input_shape=(1, 3, 32, 32), metadata=N
     graph = helper.make_graph(nodes, "constant", [image], results)
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
     helper.set_model_props(model, {key: str(value) for key, value in (metadata or {}).items()})
+    onnx.save(model, path)
+    return path
+
+
+def add_plugin_node(path, anchors=None, outputs=PLUGIN_OUTPUTS, **attributes):
+    """As graph surgeons do: the node's outputs are the graph's, and nothing declares their sizes."""
+    model = onnx.load(path)
+    inputs = [info.name for info in model.graph.output]
+    if anchors is not None:
+        model.graph.initializer.append(numpy_helper.from_array(anchors, "anchors"))
+        inputs.append("anchors")
+    model.graph.node.append(
+        helper.make_node("EfficientNMS_TRT", inputs, list(outputs), plugin_version="1", **attributes)
+    )
+    model.graph.ClearField("output")
+    for name, dtype in outputs.items():
+        model.graph.output.append(
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
+        )
     onnx.save(model, path)
     return path
 
