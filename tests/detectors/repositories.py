@@ -58,11 +58,13 @@ def _check_graph(config, path):
     onnx.checker.check_model(path, full_check=True)  # this includes types, which a strongly typed build relies on
     graph = onnx.load(path).graph
     assert not _DATA_DEPENDENT & {node.op_type for node in graph.node}
+    inferred = onnx.shape_inference.infer_shapes(onnx.load(path)).graph.value_info
+    assert onnx.TensorProto.UINT8 not in {info.type.tensor_type.elem_type for info in inferred}  # TensorRT has none
     for tensors, infos in ((config.input, graph.input), (config.output, graph.output)):
         assert [each.name for each in tensors] == [info.name for info in infos]
         for (data_type, dims), info in zip(_types(tensors).values(), infos, strict=True):
             batch, *sizes = (dim.dim_value for dim in info.type.tensor_type.shape.dim)
-            assert sizes == dims
+            assert [size or -1 for size in sizes] == dims
             assert batch == 0 or batch == config.max_batch_size == 1
             dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
             assert dtype == np.dtype(triton_to_np_dtype(data_type.removeprefix("TYPE_")))

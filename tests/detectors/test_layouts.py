@@ -95,6 +95,9 @@ def test_a_doubt_lists_the_outputs_the_forms_and_the_flag(case, tmp_path, capsys
         ((1, 3, 32, 32), "--std 1 0 1", "std: expected three positive numbers"),
         ((1, 3, 32, 32), "--box-format xyxy", "--box-format does not apply to a YOLO head"),
         ((1, 3, 32, 32), "--name ../up", "--name: expected letters"),
+        ((1, 3, "h", "w"), "--size 32 --size-range 16 64", "--size-range needs --target tensorrt"),
+        ((1, 3, "h", "w"), "--size 32 --size-range 48 64 --target tensorrt --no-build", "a larger size than 32x32"),
+        ((1, 3, 32, 32), "--size-range 16 64 --target tensorrt --no-build", "[1, 3, 32, 32] is dynamic"),
         ((1, 3, 32, 32), "--fp16", "--fp16 needs --target tensorrt"),
     ],
 )
@@ -112,9 +115,11 @@ def test_metadata_gives_the_size_and_the_class_names(tmp_path):
         tmp_path / "my model (1).onnx", columns(7), input_shape=(1, 3, "h", "w"), metadata=metadata
     )
 
-    twin = read_configs(export(path, tmp_path / "models"))["my_model__1__tensor"]
+    configs = read_configs(export(path, tmp_path / "models"))
 
-    assert twin.input[0].dims == [3, 48, 64]
+    twin = configs["my_model__1__tensor"]
+    assert configs["my_model__1__preprocess"].output[0].dims == [3, 48, 64]
+    assert twin.input[0].dims == [3, -1, -1]
     assert json.loads(parameters_of(twin)["class_names"]) == ['"{x}"', "it's", "Käfer"]
 
 

@@ -33,6 +33,15 @@ def test_a_request_that_the_graph_refuses_fails_alone(folder):
     np.testing.assert_allclose(answer["output0"], MODEL(pixels), atol=1e-4)
 
 
+def test_an_input_of_free_size_has_a_limit(folder):
+    requests = [Request({"pixels": np.zeros((2, 3, height, WIDTH), np.float32)}, {}) for height in (HEIGHT + 1, HEIGHT)]
+
+    refused, answer = make_step(folder, limit_input_values=str(3 * HEIGHT * WIDTH)).execute(requests)
+
+    assert str(refused) == "pixels: an image has 18,720 values, over this model's limit_input_values of 18,432"
+    assert list(answer) == ["output0"]
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

@@ -35,6 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_nms_flags(parser, "The ensemble's defaults, in place of the detector's own.")
 
     add = parser.add_argument_group("an ONNX file's input", "A value is (pixel - mean) / std.").add_argument
+    sizes = "for tensorrt and a dynamic input: the sizes that NAME_tensor takes (default: only --size)"
+    add("--size-range", type=flags.size, nargs=2, metavar=("MIN", "MAX"), help=sizes)
     add("--resize", choices=("letterbox", "pad", "stretch"), help="centred (the default), top left, or out of shape")
     add("--pad-value", type=flags.count, metavar="V", help="grey around the photo, 0 to 255 (default: 114)")
     add("--channel-order", choices=("rgb", "bgr"), help="default: rgb")
@@ -61,8 +63,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.target != "tensorrt" and (arguments.fp16 or arguments.no_build):
-        raise BoxsieveError(f"{'--fp16' if arguments.fp16 else '--no-build'} needs --target tensorrt")
+    for name in ("fp16", "no_build", "size_range"):
+        if getattr(arguments, name) and arguments.target != "tensorrt":
+            raise BoxsieveError(f"--{name.replace('_', '-')} needs --target tensorrt")
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)}
     given["class_names"] = arguments.class_names and read_class_names(arguments.class_names)
     extra = "export" if arguments.detector in BUILT_IN_DETECTORS else "onnx"

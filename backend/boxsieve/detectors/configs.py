@@ -93,7 +93,10 @@ def _ensemble_config(
 ) -> Config:
     """`wiring` gives each step's sources. Steps and outputs that lead to none of `outputs` are left out."""
     tensors = {f"{step}.{each['name']}": each for step, model in models.items() for each in model["output"]}
-    tensors[preprocess.INPUT] = models[PREPROCESS]["input"][0]
+    for step, sources in wiring.items():  # a client may send any size that the reader takes
+        for each in models[step]["input"]:
+            if sources.get(each["name"]) in inputs.values():
+                tensors[sources[each["name"]]] = {key: each[key] for key in ("name", "data_type", "dims")}
     public_names = {source: public for public, source in (*inputs.items(), *outputs.items())}
 
     steps, needed = [], set(outputs.values())

@@ -46,7 +46,7 @@ def cut_pipeline(own: OwnGraph, node: onnx.NodeProto) -> Pipeline:
         raise own.error("no output of the graph comes from its EfficientNMS_TRT node")
     carried = _read_after_the_node(own, late_outputs, after, node_outputs)
     samples = own.sample([*node_inputs, *early_outputs, *carried])
-    notes = own.notes() + _doubts_about_units(own, node_outputs[1], [samples[name] for name in node_inputs])
+    doubts = _doubts_about_units(own, node_outputs[1], [samples[name] for name in node_inputs])
 
     nodes = NodeList("cut")
     nms_inputs = _nms_inputs(own, nodes, node_inputs, samples)
@@ -68,7 +68,7 @@ def cut_pipeline(own: OwnGraph, node: onnx.NodeProto) -> Pipeline:
     if unchanged and set(late_outputs) <= set(node_outputs):
         twin_sources |= {name: f"{NMS}.{results[name][0].name}" for name in late_outputs}
     else:
-        steps.append(_tail(own, results, {name: (passed_on[name], samples[name]) for name in carried}, late_outputs))
+        steps.append(_tail(own, results, {name: passed_on[name] for name in carried}, late_outputs))
         twin_sources |= {name: f"outputs.output_{index}" for index, name in enumerate(late_outputs)}
     return Pipeline(
         own.canvas,
@@ -78,7 +78,7 @@ def cut_pipeline(own: OwnGraph, node: onnx.NodeProto) -> Pipeline:
         twin_outputs={original_name(info.name): twin_sources[info.name] for info in own.graph.output},
         class_names=own.class_names(nms_inputs[1].dims[1]),
         max_batch_size=own.max_batch_size,
-        notes=notes,
+        notes=own.notes() + doubts,
     )
 
 
@@ -136,11 +136,11 @@ def _nms_inputs(own: OwnGraph, nodes: NodeList, names: list[str], samples: dict[
 
     tensors = []
     for name, (served, dims) in zip(names, shapes.items(), strict=False):
-        value = nodes.add("Reshape", nodes.cast(name, _FP32), nodes.integers([-1, *dims]))
+        value = nodes.add("Reshape", nodes.cast(name, _FP32), nodes.integers([0, -1, *dims[1:]]))
         if served != "scores" and own.options.box_format == "yxyx":
             value = nodes.add("Gather", value, nodes.integers(_SWAPPED_AXES), axis=len(dims))
         if served == "anchors":  # usually one set for the whole batch
-            shape = nodes.add("Concat", nodes.batch_size(own.images.name), nodes.integers(dims), axis=0)
+            shape = nodes.add("Concat", nodes.batch_size(own.images.name), nodes.integers([1, 1]), axis=0)
             value = nodes.add("Expand", value, shape)
         tensors.append(Tensor(nodes.add("Identity", value, output=served), _FP32, dims))
     return tensors
@@ -160,7 +160,7 @@ def _node_results(own: OwnGraph, names: list[str], limit: int, floats: np.dtype)
 def _tail(
     own: OwnGraph,
     results: dict[str, tuple[Tensor, np.dtype]],
-    carried: dict[str, tuple[Tensor, np.ndarray]],
+    carried: dict[str, Tensor],
     outputs: list[str],
 ) -> GraphStep:
     """Edit the graph into what follows the node. Its inputs are the detections and the carried tensors."""
@@ -170,7 +170,7 @@ def _tail(
         if served.name == "detection_boxes" and own.options.box_format == "yxyx":
             value = before.add("Gather", value, before.integers(_SWAPPED_AXES), axis=2)
         before.cast(value, dtype, output=name)
-    for name, (tensor, _) in carried.items():
+    for name, tensor in carried.items():
         before.add("Identity", tensor.name, output=name)
     published = [after.add("Identity", name, output=f"output_{index}") for index, name in enumerate(outputs)]
     remaining, _ = trace_back(own.graph, outputs, {*results, *carried})
@@ -178,11 +178,10 @@ def _tail(
 
     _, needed = trace_back(own.graph, published)
     served_inputs = [tensor for tensor, _ in results.values() if tensor.name in needed]
-    feeds = {tensor.name: np.zeros((own.sample_batch, *tensor.dims), tensor.dtype) for tensor in served_inputs}
-    samples = own.run(feeds | {tensor.name: sample for tensor, sample in carried.values()}, published)
-    tensors = [
-        own.batch_first(name, samples[new])._replace(name=new) for name, new in zip(outputs, published, strict=True)
-    ]
-    carried_inputs = [tensor for tensor, _ in carried.values()]
-    sources = tensors_of(NMS, *feeds) | tensors_of("network", *(tensor.name for tensor in carried_inputs))
-    return GraphStep("outputs", own.part([*served_inputs, *carried_inputs], tensors), sources)
+    detections = {tensor.name: np.zeros((own.sample_batch, *tensor.dims), tensor.dtype) for tensor in served_inputs}
+    carried_inputs = [tensor.name for tensor in carried.values()]
+    feeds = [detections | {name: samples[name] for name in carried_inputs} for samples in own.network_samples]
+    runs = [own.run(each, published) for each in feeds]
+    for name, new in zip(outputs, published, strict=True):
+        own.batch_first(name, runs[0][new])
+    return own.step("outputs", tensors_of(NMS, *detections) | tensors_of("network", *carried_inputs), feeds, runs)

@@ -41,7 +41,7 @@ def export(
 
     with replacing(out) as repository:
         report(f"Exporting {detector}")
-        pipeline = _pipeline(detector, options)
+        pipeline = _pipeline(detector, options, target)
         for note in pipeline.notes:
             report(note)
         for config in model_configs(pipeline, name, target):
@@ -58,12 +58,12 @@ def export(
     return name
 
 
-def _pipeline(detector: str, options: Options) -> Pipeline:
+def _pipeline(detector: str, options: Options, target: Target) -> Pipeline:
     if detector in BUILT_IN_DETECTORS:
         return import_extra(f"boxsieve.detectors.{detector}", "export").pipeline(options)
     if not Path(detector).is_file():
         raise BoxsieveError(f"expected {', '.join(BUILT_IN_DETECTORS)} or the path of an ONNX file, got {detector!r}")
-    return own_pipeline(Path(detector), options)
+    return own_pipeline(Path(detector), options, target)
 
 
 def _write_graphs(repository: Path, pipeline: Pipeline, name: str, fp16: bool) -> list[PlanRecipe]:
@@ -72,6 +72,7 @@ def _write_graphs(repository: Path, pipeline: Pipeline, name: str, fp16: bool) -
         if isinstance(step, GraphStep):
             folder = f"{name}_{step.name}/1"
             onnx.save(to_half_precision(step.graph) if fp16 else step.graph, repository / folder / GRAPH_FILE)
-            dynamic = [Tensor.declared_by(info) for info in step.graph.graph.input if declared_shape(info)[0] == -1]
-            recipes.append(PlanRecipe(folder, {each.name: each.dims for each in dynamic}, pipeline.max_batch_size))
+            dynamic = [Tensor.declared_by(info) for info in step.graph.graph.input if -1 in declared_shape(info)]
+            ranges = {each.name: step.ranges[each.name] if step.ranges else [each.dims] * 3 for each in dynamic}
+            recipes.append(PlanRecipe(folder, ranges, pipeline.max_batch_size))
     return recipes

@@ -8,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 BATCH_AXIS = "batch"
+_MOVE_VALUES = frozenset({"Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"})
 
 
 class Tensor(NamedTuple):
@@ -22,7 +23,8 @@ class Tensor(NamedTuple):
 
     def declaration(self, batch: int | None = None) -> onnx.ValueInfoProto:
         element_type = helper.np_dtype_to_tensor_dtype(self.dtype)
-        return helper.make_tensor_value_info(self.name, element_type, [batch or BATCH_AXIS, *self.dims])
+        dims = [None if size == -1 else size for size in self.dims]  # TensorRT takes sizes of one name as equal
+        return helper.make_tensor_value_info(self.name, element_type, [batch or BATCH_AXIS, *dims])
 
     def __str__(self) -> str:
         return f"{self.name!r} {self.dtype} [{','.join(map(str, ('N', *self.dims)))}]"
@@ -121,6 +123,25 @@ class NodeList:
         for index, node in enumerate(self.nodes):
             graph.node.insert(index, node)
         graph.node.extend(after.nodes)
+
+
+def cast_bytes_first(model: onnx.ModelProto) -> None:
+    """Make a uint8 input float at once, if it is only rearranged before its cast. TensorRT has no uint8 layers."""
+    graph = model.graph
+    for info in graph.input:
+        if info.type.tensor_type.elem_type != onnx.TensorProto.UINT8:
+            continue
+        moved, only_moved = {info.name}, True
+        for node in graph.node:
+            if node.op_type in _MOVE_VALUES and node.input[0] in moved:
+                moved.update(node.output)
+            elif node.op_type not in ("Cast", "Shape") and not moved.isdisjoint(names_read_by(node)):
+                only_moved = False
+        if only_moved and moved.isdisjoint(output.name for output in graph.output):
+            cast = helper.make_node("Cast", [info.name], [f"float/{info.name}"], to=onnx.TensorProto.FLOAT)
+            for node in graph.node:
+                node.input[:] = [cast.output[0] if name == info.name else name for name in node.input]
+            graph.node.insert(0, cast)
 
 
 def accept_smaller_batches(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:

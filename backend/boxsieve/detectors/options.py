@@ -30,6 +30,7 @@ class Options:
     max_detections: int | None = None
     weights: Path | None = None
 
+    size_range: Sequence[tuple[int, int]] | None = None  # the smallest and the largest
     resize: Resize | None = None
     pad_value: int | None = None
     channel_order: Literal["rgb", "bgr"] | None = None

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from boxsieve.detectors.configs import Target
 from boxsieve.detectors.efficient_nms_cut import cut_pipeline
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.own_graph import OwnGraph
@@ -9,8 +10,8 @@ from boxsieve.detectors.pipeline import Pipeline
 from boxsieve.detectors.raw_head import FORMS, raw_head_pipeline
 
 
-def own_pipeline(path: Path, options: Options) -> Pipeline:
-    own = OwnGraph(path, options)
+def own_pipeline(path: Path, options: Options, target: Target) -> Pipeline:
+    own = OwnGraph(path, options, needs_size_range=target == "tensorrt")
     nms_nodes = [node for node in own.graph.node if "NMS" in node.op_type or node.op_type == "NonMaxSuppression"]
     if not nms_nodes:
         return raw_head_pipeline(own)

@@ -1,6 +1,7 @@
 """A user's ONNX file: its image input, what its metadata says, and the shapes that it really produces."""
 
 import ast
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,27 @@ import onnx
 
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.class_names import check_class_count
-from boxsieve.detectors.graphs import NodeList, Tensor, accept_smaller_batches, declared_shape, extract, prefix_names
+from boxsieve.detectors.graphs import (
+    NodeList,
+    Tensor,
+    accept_smaller_batches,
+    cast_bytes_first,
+    declared_shape,
+    extract,
+    prefix_names,
+)
 from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, Options
 from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, tensors_of
 from boxsieve.serving.canvas import Canvas
 
-INPUT_OPTIONS = ("resize", "pad_value", "channel_order", "pixel_range", "mean", "std")
+INPUT_OPTIONS = ("size_range", "resize", "pad_value", "channel_order", "pixel_range", "mean", "std")
 # The file's own names all get a prefix. Ours then cannot collide with them, and are safe on trtexec's command line.
 _OWN = "model/"
 _IMAGES = "images"
 _YOLO_GREY = 114
 _INPUT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.UINT8)
+
+Samples = dict[str, np.ndarray]
 
 
 def original_name(name: str) -> str:
@@ -28,7 +39,7 @@ def original_name(name: str) -> str:
 
 
 class OwnGraph:
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, options: Options, needs_size_range: bool) -> None:
         self.path, self.options = path, options
         self.model = _load(path)
         self.graph = self.model.graph
@@ -37,6 +48,9 @@ class OwnGraph:
         image = self._image_input()
         self.input_name = image.name
         self.canvas = self._canvas(image)
+        self._size_notes: list[str] = []
+        self._canvases = self._canvases_to_try(declared_shape(image), needs_size_range)
+        self.network_samples: list[Samples] = []  # the network's outputs on each of those
         self.fixed_batch = None if declared_shape(image)[0] == -1 else declared_shape(image)[0]
         prefix_names(self.graph, _OWN)
         self.graph.node.insert(0, onnx.helper.make_node("Identity", [_IMAGES], [_OWN + self.input_name]))
@@ -73,7 +87,7 @@ class OwnGraph:
         ]
         if self.fixed_batch == 1:
             notes.append("The graph takes one image at a time: give it a dynamic batch axis to let Triton batch it")
-        return notes
+        return notes + self._size_notes
 
     def known_class_names(self) -> list[str] | None:
         names = self.metadata.get("names")
@@ -88,21 +102,17 @@ class OwnGraph:
         names = self.known_class_names()
         return names if names and len(names) == classes else None
 
-    def sample(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+    def sample(self, names: Sequence[str]) -> Samples:
         """Return these tensors' values for `sample_batch` noise images. Declared shapes are often missing or wrong."""
-        noise = np.random.default_rng(0).random((self.sample_batch, *self.canvas.shape), np.float32)
-        axis = (slice(None),) if self.canvas.channels_last else (slice(None), None, None)
-        images = (noise * self.canvas.pixel_range - np.array(self.canvas.mean)[axis]) / np.array(self.canvas.std)[axis]
-        feeds = {_IMAGES: images.astype(self.canvas.dtype)}
         try:
-            return self.run(feeds, names)
+            return self.run(self._noise(self.canvas), names)
         except BoxsieveError:
             if self.fixed_batch:
                 raise
             self.fixed_batch = 1  # tracing often fixes the batch size inside a graph whose input looks dynamic
-            return self.run({_IMAGES: feeds[_IMAGES][:1]}, names)
+            return self.run(self._noise(self.canvas), names)
 
-    def run(self, feeds: Mapping[str, np.ndarray], names: Sequence[str]) -> dict[str, np.ndarray]:
+    def run(self, feeds: Mapping[str, np.ndarray], names: Sequence[str]) -> Samples:
         onnxruntime = import_extra("onnxruntime", "onnx")
         names = list(dict.fromkeys(names))
         inputs = [Tensor(name, value.dtype, value.shape[1:]).declaration(len(value)) for name, value in feeds.items()]
@@ -113,7 +123,8 @@ class OwnGraph:
             session = onnxruntime.InferenceSession(part.SerializeToString(), quiet, providers=["CPUExecutionProvider"])
             return dict(zip(names, session.run(names, dict(feeds)), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise self.error(f"ONNX Runtime cannot run it on {self.images}: {' '.join(str(error).split())}") from error
+            given = ", ".join(map(_in_words, inputs))
+            raise self.error(f"ONNX Runtime cannot run it on {given}: {' '.join(str(error).split())}") from error
 
     def batch_first(self, name: str, value: np.ndarray) -> Tensor:
         if value.ndim < 2 or len(value) != self.sample_batch:
@@ -130,14 +141,63 @@ class OwnGraph:
         self.graph.ClearField("node")
         self.graph.node.extend(nodes)
 
-    def part(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> onnx.ModelProto:
-        """Return the graph between these tensors, for any batch up to `max_batch_size`."""
+    def step(
+        self, name: str, sources: Mapping[str, str], feeds: Sequence[Samples], results: Sequence[Samples]
+    ) -> GraphStep:
+        """Return the graph between the tensors of some runs, for any batch up to `max_batch_size`."""
         batch = self.fixed_batch
-        part = extract(self.model, [x.declaration(batch) for x in inputs], [x.declaration(batch) for x in outputs])
-        return accept_smaller_batches(part, batch) if batch and batch > 1 else part
+        inputs, outputs = ([x.declaration(batch) for x in _tensors_of(runs)] for runs in (feeds, results))
+        part = extract(self.model, inputs, outputs)
+        if batch and batch > 1:
+            part = accept_smaller_batches(part, batch)
+        cast_bytes_first(part)
+        ranges = {key: [run[key].shape[1:] for run in feeds] for key in feeds[0]} if self.options.size_range else None
+        return GraphStep(name, part, sources, ranges)
 
     def network(self, outputs: Sequence[Tensor]) -> GraphStep:
-        return GraphStep("network", self.part([self.images], outputs), tensors_of(PREPROCESS, _IMAGES))
+        """Call this before `notes`."""
+        names = [tensor.name for tensor in outputs]
+        feeds = [self._noise(canvas) for canvas in self._canvases]
+        try:
+            self.network_samples = [self.run(each, names) for each in feeds]
+            for samples in self.network_samples:  # a traced reshape can turn a larger image into a larger batch
+                for name, value in samples.items():
+                    self.batch_first(name, value)
+        except BoxsieveError:
+            if self.options.size_range:
+                raise
+            feeds = [self._noise(self.canvas)]  # tracing often fixes the size inside a graph, as it does the batch
+            self.network_samples = [self.run(feeds[0], names)]
+            self._size_notes = [
+                "The graph does not work at twice this size, so the tensor ensemble takes only this one"
+            ]
+        return self.step("network", tensors_of(PREPROCESS, _IMAGES), feeds, self.network_samples)
+
+    def _noise(self, canvas: Canvas) -> Samples:
+        noise = np.random.default_rng(0).random((self.sample_batch, *canvas.shape), np.float32)
+        axis = (slice(None),) if canvas.channels_last else (slice(None), None, None)
+        images = (noise * canvas.pixel_range - np.array(canvas.mean)[axis]) / np.array(canvas.std)[axis]
+        return {_IMAGES: images.astype(canvas.dtype)}
+
+    def _canvases_to_try(self, shape: tuple[int, ...], needs_size_range: bool) -> list[Canvas]:
+        """Return the canvas and any other sizes, in order. A tensor's size stays free if it differs between them."""
+        declared = shape[1:3] if self.canvas.channels_last else shape[2:]
+        size = self.canvas.height, self.canvas.width
+        sizes: list[Sequence[int]] = [size]
+        if self.options.size_range:
+            smallest, largest = self.options.size_range
+            sizes = [smallest, size, largest]
+            for fixed, low, usual, high in zip(declared, *sizes, strict=True):
+                if not low <= usual <= high or (fixed != -1 and low != high):
+                    raise self.error(
+                        f"--size-range: expected a smaller and a larger size than {size[0]}x{size[1]}, "
+                        f"where the input {list(shape)} is dynamic"
+                    )
+        elif -1 in declared and needs_size_range:
+            self._size_notes = ["The plan takes only this size: give --size-range if tensor clients send others"]
+        elif -1 in declared:  # twice the size is still a multiple of the network's stride
+            sizes.append([2 * usual if fixed == -1 else usual for fixed, usual in zip(declared, size, strict=True)])
+        return [dataclasses.replace(self.canvas, height=height, width=width) for height, width in sizes]
 
     def _image_input(self) -> onnx.ValueInfoProto:
         weights = {tensor.name for tensor in self.graph.initializer}
@@ -185,6 +245,14 @@ class OwnGraph:
             case [int(height), int(width)]:
                 return height, width
         raise self.error("the input's height and width are dynamic: choose them with --size, such as --size 640x640")
+
+
+def _tensors_of(runs: Sequence[Samples]) -> list[Tensor]:
+    tensors = []
+    for name, value in runs[0].items():
+        axes = zip(*(run[name].shape[1:] for run in runs), strict=True)
+        tensors.append(Tensor(name, value.dtype, tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in axes)))
+    return tensors
 
 
 def _load(path: Path) -> onnx.ModelProto:

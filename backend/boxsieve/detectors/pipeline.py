@@ -21,6 +21,8 @@ class GraphStep(NamedTuple):
     name: str
     graph: onnx.ModelProto
     sources: Mapping[str, str]  # for each input
+    # Each input's dims on the smallest, the usual and the largest canvas, where the graph has free sizes.
+    ranges: Mapping[str, Sequence[tuple[int, ...]]] | None = None
 
 
 class OperatorStep(NamedTuple):

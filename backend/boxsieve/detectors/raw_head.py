@@ -174,7 +174,7 @@ class _Reader:
         self._check_values(self.samples[boxes.name], self.samples[scores.name])
 
         nodes, box_dims = self.nodes, (rows, 4) if boxes.dims == (rows, 1, 4) else boxes.dims
-        value = nodes.add("Reshape", boxes.name, nodes.integers([-1, *box_dims]))
+        value = nodes.add("Reshape", boxes.name, nodes.integers([0, -1, *box_dims[1:]]))
         if options.box_format == "yxyx":
             value = nodes.add("Gather", value, nodes.integers([1, 0, 3, 2]), axis=len(box_dims))
         nodes.cast(value, _FP32, output="boxes")

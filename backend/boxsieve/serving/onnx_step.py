@@ -1,5 +1,6 @@
 """An ONNX graph on ONNX Runtime: what stands in for a TensorRT plan on a server without a GPU."""
 
+import math
 from collections.abc import Sequence
 
 from boxsieve.core.errors import import_extra
@@ -7,6 +8,7 @@ from boxsieve.serving.model_config import ModelConfig
 from boxsieve.serving.step import Answer, Request
 
 GRAPH_FILE = "model.onnx"
+_LIMIT_INPUT_VALUES = 3 * 4096 * 4096
 
 
 class OnnxStep:
@@ -18,6 +20,9 @@ class OnnxStep:
         options.intra_op_num_threads = threads = config.parameter("threads", int, 0)
         if threads < 0:
             raise ValueError(f"parameter 'threads': expected 0 or more, got {threads}")
+        self._limit = config.parameter("limit_input_values", int, _LIMIT_INPUT_VALUES)
+        # Triton itself holds the other inputs to their size.
+        self._free_inputs = [name for name, tensor in config.inputs.items() if -1 in tensor.dims]
         config.reject_unread_parameters()
         # Idle threads that spin would take the cores from the ensemble's next step.
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -38,6 +43,11 @@ class OnnxStep:
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Request) -> Answer:
+        for name in self._free_inputs:
+            if (count := math.prod(request.tensors[name].shape[1:])) > self._limit:
+                return ValueError(
+                    f"{name}: an image has {count:,} values, over this model's limit_input_values of {self._limit:,}"
+                )
         try:
             results = self._session.run(self._outputs, dict(request.tensors))
         except Exception as error:  # ONNX Runtime's errors share no narrower base

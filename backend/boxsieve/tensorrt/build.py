@@ -46,12 +46,13 @@ build() {{
 
 class PlanRecipe(NamedTuple):
     folder: str  # holds the graph and receives the plan; relative to the model repository
-    dynamic_inputs: Mapping[str, tuple[int, ...]]  # shapes without the batch axis; none if the batch is fixed
+    dynamic_inputs: Mapping[str, Sequence[tuple[int, ...]]]  # the smallest, usual and largest dims of one image
     max_batch_size: int
 
     def profile(self, name: str) -> list[tuple[int, ...]]:
         """Return an input's smallest, tuned and largest shape. Kernels are tuned for the full batches of peak load."""
-        return [(batch, *self.dynamic_inputs[name]) for batch in (1, self.max_batch_size, self.max_batch_size)]
+        batches = (1, self.max_batch_size, self.max_batch_size)
+        return [(batch, *dims) for batch, dims in zip(batches, self.dynamic_inputs[name], strict=True)]
 
 
 def import_tensorrt() -> ModuleType:

@@ -1,0 +1,129 @@
+"""Graphs with a dynamic height and width."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import boxsieve
+from boxsieve.serving.server import Server
+from boxsieve.torch import efficient_nms
+from tests.detectors.repositories import FOR_TENSORRT, export, read_configs, run
+from tests.detectors.samples import as_request, encode, photo
+from tests.detectors.tiny_detectors import corners
+from tests.serving.live import Client
+
+LIMIT = 10
+ANY_SIZE = {0: "batch", 2: "height", 3: "width"}
+
+
+class AnySize(nn.Module):
+    """`finish(boxes, scores, maps)` arranges the outputs."""
+
+    def __init__(self, finish):
+        super().__init__()
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            self.finish, self.layer = finish, nn.Conv2d(3, 7, 8, 8).requires_grad_(False)
+
+    def forward(self, images):
+        maps = self.layer(images)
+        rows = (4 * maps).sigmoid().flatten(2).transpose(1, 2)
+        return self.finish(corners(64 * rows[..., :2], 16 * rows[..., 2:4]), rows[..., 4:], maps)
+
+
+def with_masks(boxes, scores, maps):
+    dets, _ = efficient_nms(boxes, scores, keep_top_k=LIMIT)
+    return dets, maps * dets[:, :1, 4:, None]
+
+
+CUT, RAW = AnySize(with_masks), AnySize(lambda boxes, scores, _: (boxes, scores))
+
+
+def save(model, path, outputs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        names = {"input_names": ["pixels"], "output_names": outputs, "dynamic_axes": {"pixels": ANY_SIZE}}
+        torch.onnx.export(model, (torch.zeros(1, 3, 32, 48),), path, dynamo=False, **names)
+    return path
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("free")
+    save(CUT, folder / "cut.onnx", ["dets", "masks"])
+    save(RAW, folder / "raw.onnx", ["b", "s"])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    cut = export(folder / "cut.onnx", folder / "cut", "--size", "32x48")
+    raw = export(folder / "raw.onnx", folder / "raw", "--size", "32x48", "--box-format", "xyxy")
+    with Server([cut, raw]) as server, Client(server.grpc_url) as client:
+        yield client
+
+
+def test_the_twin_keeps_the_free_sizes_and_photos_still_work(client):
+    metadata = client.get_model_metadata("cut_tensor")
+
+    assert [(each.name, each.shape) for each in (*metadata.inputs, *metadata.outputs)] == [
+        ("pixels", [-1, 3, -1, -1]),
+        ("dets", [-1, LIMIT, 5]),
+        ("masks", [-1, 7, -1, -1]),
+    ]
+    assert client.ask("cut", as_request(encode(photo("coffee"))))["num_detections"] > 0
+
+
+@pytest.mark.parametrize("size", [(32, 48), (16, 24), (80, 40)])
+def test_the_twin_answers_as_the_graph_does_at_any_size(client, size):
+    pixels = torch.randn(2, 3, *size, generator=torch.Generator().manual_seed(0))
+
+    cut, raw = (client.ask(f"{name}_tensor", {"pixels": pixels.numpy()}) for name in ("cut", "raw"))
+
+    for name, expected in zip(["dets", "masks"], CUT(pixels), strict=True):
+        np.testing.assert_allclose(cut[name], expected, atol=1e-3)
+    np.testing.assert_allclose(raw["detection_boxes"], boxsieve.efficient_nms(*RAW(pixels)).detection_boxes, atol=1e-3)
+
+
+def test_each_plan_covers_the_size_range(folder, tmp_path):
+    sizes = ["--size", "32x48", "--size-range", "16", "64x96"]
+
+    export(folder / "cut.onnx", tmp_path / "models", *FOR_TENSORRT, "--fp16", *sizes)
+
+    words = (tmp_path / "models" / "build_plans.sh").read_text().split()
+    assert [word for word in words if "Shapes=" in word] == [
+        "--minShapes=images:1x3x16x16",
+        "--optShapes=images:8x3x32x48",
+        "--maxShapes=images:8x3x64x96",
+        "--minShapes=detection_boxes:1x10x4,detection_scores:1x10,carried_0:1x7x2x2",
+        "--optShapes=detection_boxes:8x10x4,detection_scores:8x10,carried_0:8x7x4x6",
+        "--maxShapes=detection_boxes:8x10x4,detection_scores:8x10,carried_0:8x7x8x12",
+    ]
+
+
+def test_a_plan_without_a_range_takes_one_size_and_export_says_so(folder, tmp_path, capsys):
+    configs = read_configs(export(folder / "cut.onnx", tmp_path / "models", *FOR_TENSORRT, "--size", "32x48"))
+
+    assert configs["cut_tensor"].input[0].dims == [3, 32, 48]
+    assert "give --size-range" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("fix_size", "cause"),
+    [
+        (lambda boxes: boxes + torch.ones(24, 4), "cannot run it on 'images' float [2, 3, 64, 96]"),
+        (lambda boxes: boxes.reshape(-1, 24, 4), "its shape is [8, 24, 4]"),
+    ],
+)
+def test_a_size_that_only_looks_dynamic_is_fixed(fix_size, cause, tmp_path, capsys):
+    model = AnySize(lambda boxes, scores, _: (fix_size(boxes), scores))
+    path, flags = save(model, tmp_path / "one.onnx", ["b", "s"]), ["--size", "32x48", "--box-format", "xyxy"]
+
+    assert read_configs(export(path, tmp_path / "models", *flags))["one_tensor"].input[0].dims == [3, 32, 48]
+    assert "takes only this one" in capsys.readouterr().err
+    flags += [*FOR_TENSORRT, "--size-range", "32x48", "64x96"]
+    assert run("export", path, "--out", tmp_path / "models", *flags) == 1
+    assert cause in capsys.readouterr().err
