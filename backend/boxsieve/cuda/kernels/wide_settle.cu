@@ -10,13 +10,23 @@ DEVICE StripBits suppressors_in(const Group& group, int rank, int other_strip) {
   return group.masks[square_index(rank / STRIP, other_strip) * STRIP + rank % STRIP];
 }
 
+// The whole tile waits for its longest list of links, so several squares are in flight at once.
 DEVICE bool falls_to_earlier_tiles(const Group& group, int rank, u64 links, const StripBits* kept) {
+  constexpr int IN_FLIGHT = 4;
   u32 hits = 0;
-  for (; links && !hits; links &= links - 1) {
-    const int strip = __ffsll(links) - 1;
-    const StripBits suppressors = suppressors_in(group, rank, strip);
+  while (links && !hits) {
+    int strips[IN_FLIGHT];
+    StripBits suppressors[IN_FLIGHT];
 #pragma unroll
-    for (int word = 0; word < STRIP / WARP; ++word) hits |= suppressors.words[word] & kept[strip].words[word];
+    for (int i = 0; i < IN_FLIGHT; ++i, links &= links - 1) {
+      strips[i] = max(__ffsll(links) - 1, 0);  // past the last link, zeros meet the first strip
+      suppressors[i] = links ? suppressors_in(group, rank, strips[i]) : StripBits{};
+    }
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+#pragma unroll
+      for (int word = 0; word < STRIP / WARP; ++word) hits |= suppressors[i].words[word] & kept[strips[i]].words[word];
+    }
   }
   return hits != 0;
 }
