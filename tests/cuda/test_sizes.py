@@ -154,3 +154,9 @@ def test_exp_sine_cosine_and_sigmoid_round_alike(cuda):
     options = {"rotated": True, "soft_nms_enabled": True, "soft_nms_method": "gaussian", "detections_per_im": 0}
     scores = np.float32(rng.random((300, 2)))
     assert_matches_cpu(cuda, boxsieve.box_with_nms_limit, scores, rois[:600].reshape(300, 10), **options)
+
+
+def test_nan_labels_keep_their_sign_and_payload(cuda):
+    labels = np.uint32([0, 0x80000000, 0x7FC00000, 0xFFC00000, 0x7FC00001, 0x7FC00000]).view(np.float32)
+    boxes, scores = np.float32([[0, 0, 1, 1]] * 6), np.arange(6, 0, -1, dtype=np.float32)
+    assert_matches_cpu(cuda, boxsieve.batched_nms, boxes, scores, labels, 0.5)

@@ -31,7 +31,8 @@ DEVICE i64 label_of(const Row& row, const Site& site, Pair pair) {
   if (rule.grouping != Grouping::LABEL) return rule.grouping == Grouping::CLASS ? pair.class_index : 0;
   const i64 offset = offset_of(rule.labels, site.image, pair.row);
   if (rule.truncate_labels || rule.labels.dtype >= DType::INT32) return read_integer(rule.labels, offset);
-  return __float_as_uint(read_float(rule.labels, offset) + 0.0f);
+  const float label = read_float(rule.labels, offset);
+  return label == 0.0f ? 0 : __float_as_uint(label);  // adding 0 would also give every NaN the same bits on a GPU
 }
 
 // Returns false if decoding drops the candidate, whose box then reaches nothing.
