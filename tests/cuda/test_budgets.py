@@ -1,5 +1,8 @@
 """What a call may cost the GPU: launches, waits, scratch memory and work."""
 
+import timeit
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -7,9 +10,12 @@ from boxsieve import ops, padded
 from boxsieve.cuda.footprint import SHARE, WAVE
 from boxsieve.cuda.idle_device import IDLE_DEVICE, idle_array
 from boxsieve.cuda.schedule import Schedule
+from boxsieve.cuda.spaces import CudaSpace
 from boxsieve.ops.operator import run_together
 from tests import emulator
+from tests.cuda.comparison import assert_same_bits
 from tests.cuda.workload_calls import WORKLOADS, crowd, workload
+from tests.emulator.device import EmulatedDevice
 from tests.ops.cases import FORMS, OPERATOR_NAMES, disjoint_boxes, map_arrays, random_call
 
 MEGABYTE = 10**6
@@ -105,6 +111,42 @@ def test_scratch_is_linear_when_images_share_their_rows(options):
         return IDLE_DEVICE.scratch_bytes
 
     assert scratch_bytes(64) <= 8.01 * scratch_bytes(8)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_python_costs_under_100_microseconds(name):
+    function, arguments = batch_of(name, 8)
+    timer = timeit.Timer(partial(function, **map_arrays(idle_array, arguments)))
+    assert any(timer.timeit(5) / 5 < 100e-6 for _ in range(5000))  # a busy machine only ever adds time
+
+
+@pytest.mark.parametrize("name", ["rpn", "fpn", "roi_head", "roi_head soft", "dense", "dense yolo"])
+def test_recorded_launches_replay_on_new_values(emulated, monkeypatch, name):
+    """As a graph does: the same argument bytes, on scratch memory that holds an earlier run's leavings."""
+    operator, arguments = workload(name)
+    function, placed, recorded = getattr(padded, operator), map_arrays(emulator.upload, arguments), []
+    with monkeypatch.context() as capture:
+        capture.setattr(emulated, "launch", lambda *launch: recorded.append(launch))
+        result = function(**placed)
+    key = "scores" if "scores" in arguments else "prediction"
+    scores = placed[key] if isinstance(placed[key], list) else [placed[key]]
+    for _ in range(2):
+        for array in scores:
+            array.memory[...] = array.memory[..., ::-1]
+        for launch in recorded:
+            emulated.launch(*launch)
+        values = [array.memory for array in scores] if scores is placed[key] else scores[0].memory
+        assert_same_bits(tuple(map(emulator.download, result)), function(**arguments | {key: values}))
+
+
+@pytest.mark.parametrize(("name", "candidates"), [("rpn", 63_000), ("roi_head", 2_400), ("dense", 19_000)])
+def test_no_thread_walks_all_candidates(name, candidates):
+    """Such a walk would take at least one step for each score that passes the threshold."""
+    operator, arguments = workload(name)
+    device = EmulatedDevice(count_steps=True)
+    getattr(padded, operator)(**map_arrays(CudaSpace(device).adopt, arguments))
+    assert device.launches
+    assert all(0 < launch.steps < candidates for launch in device.launches), device.launches
 
 
 def barriers_of(kernel, device, boxes, limit):

@@ -67,6 +67,33 @@ def test_a_padded_call_queues_behind_the_current_stream_without_waiting(cupy, to
     assert_same_bits(on_host(result), padded.nms(BOXES, SCORES, 0.5))
 
 
+def test_a_pinned_host_array_may_change_as_soon_as_the_call_returns(cupy, torch_cuda):
+    boxes, scores = cupy.asarray(BOXES), torch.tensor(SCORES).pin_memory()
+    padded.nms(boxes, scores, 0.5)
+    torch.cuda._sleep(_LONG_KERNEL)
+    result = padded.nms(boxes, scores, 0.5)
+    scores.zero_()
+    assert_same_bits(on_host(result), padded.nms(BOXES, SCORES, 0.5))
+
+
+def test_an_address_between_items(cupy):
+    scores = cupy.asarray(np.frombuffer(b"\0" + SCORES.tobytes(), np.uint8))
+    shifted = cupy.ndarray(SCORES.shape, SCORES.dtype, scores.data + 1)
+    assert_same_bits(on_host(padded.nms(BOXES, shifted, 0.5)), padded.nms(BOXES, SCORES, 0.5))
+
+
+def test_a_capture_refuses_a_host_array(cupy):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        boxes = cupy.asarray(BOXES)
+        padded.nms(boxes, SCORES, 0.5)
+        stream.begin_capture()
+        try:
+            with pytest.raises(ValueError, match="scores: a CUDA graph cannot capture an upload"):
+                padded.nms(boxes, SCORES, 0.5)
+        finally:
+            stream.end_capture()
+
+
 def test_streams_run_side_by_side(cupy):
     inputs, results = [crowd(5000, seed) for seed in range(8)], []
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in inputs]

@@ -1,5 +1,6 @@
 """Getting arrays to the kernels: other libraries' arrays, host arrays, odd layouts, and failures."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -117,6 +118,31 @@ def test_strides_that_are_not_whole_items():
     records = np.zeros(len(SCORES), [("score", "f4"), ("flag", "u1")])
     records["score"] = SCORES
     assert_same_bits(download(boxsieve.nms(upload(BOXES), upload(records["score"]), 0.5)), expected())
+
+
+@pytest.mark.parametrize("wrap", [Foreign, emulator.EmulatedArray], ids=["foreign", "own"])
+def test_an_address_between_items_is_copied_first(installed, emulated, wrap):
+    """A host processor forgives such loads, so the launches tell. The aligned call's plan must not be reused."""
+    for offset in (0, 1, 2, 4):
+        scores = np.ndarray(SCORES.shape, SCORES.dtype, np.empty(SCORES.nbytes + 4, np.uint8), offset)
+        scores[:] = SCORES
+        emulated.reset_counts()
+        assert_same_bits(download(boxsieve.nms(upload(BOXES), wrap(scores), 0.5)), expected())
+        assert (emulated.launches[0].kernel == "copy_strided") == (offset in (1, 2))
+
+
+def test_a_foreign_array_is_exported_while_its_gpu_is_current(installed, monkeypatch):
+    boxes = Foreign(BOXES, (2, 1))
+
+    @contextlib.contextmanager
+    def selected():
+        boxes.streams.append("selected")
+        yield
+        boxes.streams.append("restored")
+
+    monkeypatch.setattr(emulator.device(1), "selected", selected)
+    boxsieve.nms(boxes, SCORES, 0.5)
+    assert boxes.streams == ["selected", 1, "restored"]
 
 
 def test_a_call_succeeds_after_one_ran_out_of_memory(emulated):

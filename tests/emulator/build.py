@@ -17,17 +17,20 @@ _SHARED = re.compile(r"__shared__ ([^;]+?) (\w+)((?:\[[^\]]+\])*);")
 _KERNEL = re.compile(r"__global__ void __launch_bounds__\((\w+)[^)]*\)\s+(\w+)\(")
 
 
-def build(folder, *, sanitize=False):
+def build(folder, *, sanitize=False, count_steps=False):
     """Return the library for the kernels in `folder`, compiling it unless the same sources were compiled before."""
     sources = {path.name: path.read_text() for path in sorted(folder.glob("*.cu*"))}
     flags = [*_FLAGS, *_WARNINGS, *(_SANITIZERS if sanitize else ["-O2"])]
+    tracing = ["-fsanitize-coverage=trace-pc"] * count_steps  # for the kernels alone, not the scheduler
     own = [(HERE / name).read_text() for name in ("build.py", "cuda_on_host.h", "scheduler.cpp")]
-    library = CACHE / f"{hashlib.sha256(repr((sources, flags, own)).encode()).hexdigest()[:20]}.so"
+    library = CACHE / f"{hashlib.sha256(repr((sources, flags + tracing, own)).encode()).hexdigest()[:20]}.so"
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as work:
             unit, built = _write_for_host(sources, folder, Path(work)), Path(work, library.name)
-            subprocess.run(["g++", *flags, f"-I{HERE}", unit, HERE / "scheduler.cpp", "-o", built], check=True)
+            kernels = unit.with_suffix(".o")
+            subprocess.run(["g++", *flags, *tracing, f"-I{HERE}", "-c", unit, "-o", kernels], check=True)
+            subprocess.run(["g++", *flags, kernels, HERE / "scheduler.cpp", "-o", built], check=True)
             built.replace(library)
     return library
 

@@ -1,5 +1,6 @@
 """A device whose memory is NumPy's and whose kernels run on fibres."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -24,6 +25,7 @@ class Launched(NamedTuple):
     kernel: str
     blocks: int
     barriers: int  # over all blocks: a measure of work that does not depend on the clock
+    steps: int  # basic blocks that the busiest thread ran, if the device counts them
 
 
 class EmulatedArray:
@@ -52,12 +54,13 @@ class EmulatedArray:
 
 
 @functools.cache
-def _library(folder):
-    library = ctypes.CDLL(str(build(folder, sanitize="BOXSIEVE_EMULATOR_SANITIZE" in os.environ)))
+def _library(folder, count_steps):
+    sanitize = "BOXSIEVE_EMULATOR_SANITIZE" in os.environ
+    library = ctypes.CDLL(str(build(folder, sanitize=sanitize, count_steps=count_steps)))
     size = ctypes.c_size_t
     library.launch.argtypes = [ctypes.c_char_p, size, size, size, ctypes.c_char_p, size, ctypes.c_uint, ctypes.c_int]
     library.launch.restype = ctypes.c_char_p
-    library.barriers_passed.restype = ctypes.c_uint64
+    library.barriers_passed.restype = library.most_steps.restype = ctypes.c_uint64
     return library
 
 
@@ -68,8 +71,8 @@ class EmulatedDevice:
     An allocation above `memory_limit` bytes fails.
     """
 
-    def __init__(self, index=0, kernels=KERNELS):
-        self.index, self.kernels = index, kernels
+    def __init__(self, index=0, kernels=KERNELS, *, count_steps=False):
+        self.index, self.kernels, self._count_steps = index, kernels, count_steps
         self.seed = int(os.environ.get("BOXSIEVE_EMULATOR_SEED", 1))
         self.memory_limit = 2**34
         self.reset_counts()
@@ -81,7 +84,8 @@ class EmulatedDevice:
         return type(array) is EmulatedArray and array.device_id == self.index
 
     def inspect(self, array):
-        return (array.shape, array.memory.strides, array.type_name), self.strided(array).address
+        address, shape, strides, type_name, item_size, _ = self.strided(array)
+        return (shape, strides, type_name, address % item_size), address
 
     def strided(self, array):
         memory = array.memory
@@ -90,6 +94,9 @@ class EmulatedDevice:
 
     def stream(self):
         return 0
+
+    def selected(self):
+        return contextlib.nullcontext()
 
     def empty(self, shape, dtype):
         item_type = np.dtype(dtype.name.lower())
@@ -109,6 +116,10 @@ class EmulatedDevice:
         memory[:] = data
         return memory, address
 
+    def store(self, data):
+        self.waits += 1
+        return self.upload(data)
+
     def download(self, address, size):
         self.waits += 1
         return np.frombuffer(ctypes.string_at(address, size), np.uint8).copy()
@@ -116,11 +127,12 @@ class EmulatedDevice:
     def launch(self, launches, scratch=None, constants=None):
         for name, grid_x, grid_y, threads, argument in launches:
             with _one_kernel_at_a_time:
-                library = _library(self.kernels)
+                library = _library(self.kernels, self._count_steps)
                 before = library.barriers_passed()
                 sizes = grid_x, grid_y, threads
                 error = library.launch(name.encode(), *sizes, argument, len(argument), self.seed, self._poison())
-                self.launches.append(Launched(name, grid_x * grid_y, library.barriers_passed() - before))
+                barriers = library.barriers_passed() - before
+                self.launches.append(Launched(name, grid_x * grid_y, barriers, library.most_steps()))
             if error:
                 raise EmulatorError(f"{name}: {error.decode()}")
 

@@ -64,6 +64,7 @@ struct Fibre {
   void* stack_pointer;
   Wait wait;
   int line;
+  uint64_t steps;
 };
 
 struct SharedVariable {
@@ -89,7 +90,8 @@ unsigned last_thread, lane_step;  // of the warp that is running
 uint64_t offered[WARP], exchanged[WARP];
 int votes, counted_votes;
 
-uint64_t barriers;  // passed by all blocks so far
+uint64_t barriers;       // passed by all blocks so far
+uint64_t busiest_steps;  // of any thread in the latest launch
 
 // Each lane hands over to the next, and the last to the scheduler.
 void wait_for(Wait wait, int line) {
@@ -103,6 +105,7 @@ void wait_for(Wait wait, int line) {
 
 void run_thread() {
   running->call(argument);
+  busiest_steps = std::max(busiest_steps, fibres[threadIdx.x].steps);
   wait_for(Wait::END, 0);
 }
 
@@ -143,6 +146,7 @@ void run_block(std::vector<size_t>& warps) {
     std::fill_n(frame, FRAME_WORDS, nullptr);
     frame[RETURN_WORD] = reinterpret_cast<void*>(run_thread);
     fibres[thread].stack_pointer = frame;
+    fibres[thread].steps = 0;
   }
   do {
     votes = 0;
@@ -201,6 +205,10 @@ void* shared_memory(int declaration, size_t size, size_t alignment) {
 }
 
 extern "C" __attribute__((visibility("default"))) uint64_t barriers_passed() { return barriers; }
+extern "C" __attribute__((visibility("default"))) uint64_t most_steps() { return busiest_steps; }
+
+// With -fsanitize-coverage=trace-pc, the compiler calls this in every basic block.
+extern "C" void __sanitizer_cov_trace_pc() { ++fibres[threadIdx.x % MAX_THREADS].steps; }
 
 // Returns what went wrong, or an empty string. Seed 0 runs everything in index order.
 extern "C" __attribute__((visibility("default"))) const char* launch(const char* name, size_t grid_x, size_t grid_y,
@@ -210,6 +218,7 @@ extern "C" __attribute__((visibility("default"))) const char* launch(const char*
   error = refusal(grid_x, grid_y, threads, size);
   if (!error.empty()) return error.c_str();
   argument = bytes;
+  busiest_steps = 0;
   seed = order_seed;
   poison = poison_byte;
   random_order.seed(seed);

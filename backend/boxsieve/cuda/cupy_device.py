@@ -1,6 +1,7 @@
 """A GPU through CuPy's arrays, memory pool and current stream."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 
 import cupy
 import numpy as np
@@ -24,13 +25,17 @@ class CupyDevice:
         return isinstance(array, cupy.ndarray) and array.data.device_id == self.index
 
     def inspect(self, array: Array) -> tuple[Hashable, int]:
-        return (array.shape, array.strides, array.dtype), array.data.ptr
+        address = array.data.ptr
+        return (array.shape, array.strides, array.dtype, address % array.itemsize), address
 
     def strided(self, array: Array) -> Strided:
         return Strided(array.data.ptr, array.shape, array.strides, array.dtype.name, array.itemsize, array)
 
     def stream(self) -> int:
         return cuda.get_current_stream(self.index).ptr
+
+    def selected(self) -> AbstractContextManager[object]:
+        return cuda.Device(self.index)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Array, int]:
         if runtime.getDevice() != self.index:
@@ -48,8 +53,13 @@ class CupyDevice:
 
     def upload(self, data: np.ndarray) -> tuple[object, int]:
         with cuda.Device(self.index):
-            array = cupy.asarray(data)  # staged in pinned memory
+            self._gpu.expect_no_capture(self.stream())
+            # CuPy stages pageable memory, but reads pinned memory in place whenever the stream gets there.
+            array = cupy.asarray(data.copy())
         return array, array.data.ptr
+
+    def store(self, data: np.ndarray) -> tuple[object, int]:
+        return self._gpu.store(data, self.stream())
 
     def download(self, address: int, size: int) -> np.ndarray:
         return self._gpu.download(address, size, self.stream())

@@ -1,6 +1,7 @@
 """The seam between the engine and an array library: all that the engine asks of a GPU."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -41,11 +42,14 @@ class Device(Protocol):
         """Return whether the array is one of this library's on this GPU."""
 
     def inspect(self, array: Array) -> tuple[Hashable, int]:
-        """As `Space.inspect`, for an array that the device owns."""
+        """As `Space.inspect`, for an array that the device owns. The layout includes the address's misalignment."""
 
     def strided(self, array: Array) -> Strided: ...
 
     def stream(self) -> int: ...
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Make this GPU the thread's current one, within a `with` block."""
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Array, int]:
         """Return a new array and its address. Like `allocate`, it raises `MemoryError` when the GPU is full."""
@@ -54,7 +58,10 @@ class Device(Protocol):
         """Return an owner and an address. Once the owner is dropped, later work on the stream may reuse the bytes."""
 
     def upload(self, data: np.ndarray) -> tuple[object, int]:
-        """Copy bytes to new memory, without waiting for the stream."""
+        """Copy bytes to new memory, without waiting for the stream. The caller may change `data` at once."""
+
+    def store(self, data: np.ndarray) -> tuple[object, int]:
+        """Copy bytes to new memory that any stream may read, and wait until they are there."""
 
     def download(self, address: int, size: int) -> np.ndarray:
         """Wait for the stream and return bytes."""

@@ -12,6 +12,8 @@ from boxsieve.cuda.compiler import cached_cubin
 from boxsieve.cuda.device import Launch
 from boxsieve.cuda.schedule import KERNEL_NAMES
 
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+
 
 class Gpu:
     def __init__(self, index: int) -> None:
@@ -36,6 +38,32 @@ class Gpu:
         finally:
             if previous != self.index:
                 runtime.setDevice(previous)
+
+    def expect_no_capture(self, stream: int) -> None:
+        """A captured upload would replay from a staging buffer that has since been reused."""
+        if stream != 0 and runtime.streamIsCapturing(stream):
+            raise ValueError(
+                "a CUDA graph cannot capture an upload: expected every array on the GPU, at most 9 feature levels, "
+                "and the same call made once before the capture"
+            )
+
+    def store(self, data: np.ndarray, stream: int) -> tuple[object, int]:
+        """Copy bytes to memory outside every pool.
+
+        A pool would reuse them while another stream still reads, and torch.compile's graphs refuse to share theirs.
+        """
+        with cuda.Device(self.index):
+            self.expect_no_capture(stream)
+            try:
+                memory = cuda.Memory(data.size)
+            except runtime.CUDARuntimeError as error:
+                if error.status != _OUT_OF_MEMORY:
+                    raise
+                raise MemoryError(str(error)) from error
+            if data.size:
+                runtime.memcpyAsync(memory.ptr, data.ctypes.data, data.size, runtime.memcpyHostToDevice, stream)
+                runtime.streamSynchronize(stream)
+        return memory, memory.ptr
 
     def download(self, address: int, size: int, stream: int) -> np.ndarray:
         data = np.empty(size, np.uint8)

@@ -1,6 +1,7 @@
 """A device that does nothing, for measuring what a call costs in Python and what it asks of a GPU."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,9 @@ class IdleDevice:
     def stream(self) -> int:
         return 0
 
+    def selected(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Array, int]:
         return IdleArray(shape, item_size=ITEM_SIZES[dtype]), _ADDRESS
 
@@ -57,6 +61,8 @@ class IdleDevice:
 
     def upload(self, data: np.ndarray) -> tuple[object, int]:
         return None, _ADDRESS
+
+    store = upload
 
     def download(self, address: int, size: int) -> np.ndarray:
         return np.zeros(size, np.uint8)

@@ -53,30 +53,32 @@ class CudaSpace:
             return self._upload(_host_items(borrowed), borrowed.dtype)
         if index != device.index:
             raise ValueError(f"expected all arrays on one GPU, got some on GPU {device.index} and some on GPU {index}")
-        return array if type(array) is Adopted else Adopted(borrow(array, device.stream()), self)
+        if type(array) is Adopted:
+            return array
+        with device.selected():  # producers order their current GPU's stream, and torch refuses to export from another
+            return Adopted(borrow(array, device.stream()), self)
 
     def constant(self, values: np.ndarray) -> Array:
-        array = self.adopt(values)
-        self.synchronize()  # later calls may come on other streams
-        return array
+        return self._copy_with(self.device.store, values, values.dtype.name)
 
     def inspect(self, array: Array) -> tuple[Hashable, int]:
         if type(array) is Adopted:
-            address, shape, strides, dtype, _, _ = array.strided
-            return (shape, strides, dtype), address
+            address, shape, strides, dtype, item_size, _ = array.strided
+            return (shape, strides, dtype, address % (item_size or 1)), address
         return self.device.inspect(array)
 
     def describe(self, array: Array) -> tuple[tuple[int, ...], tuple[int, ...], str]:
-        _, shape, byte_strides, dtype, item_size, _ = self._strided(array)
+        address, shape, byte_strides, dtype, item_size, _ = self._strided(array)
         item_size = max(item_size, 1)  # types of no size are refused by name
-        if any(stride % item_size for stride in byte_strides):
+        # One misaligned load ends the process's CUDA context, and a client picks its shared memory's offset.
+        if address % item_size or any(stride % item_size for stride in byte_strides):
             raise NeedsCopy
         return shape, tuple(stride // item_size for stride in byte_strides), dtype
 
     def contiguous(self, array: Array) -> Array:
         source = self._strided(array)
         strides = packed_strides(source.shape, source.item_size)
-        if source.byte_strides == strides or 0 in source.shape:
+        if (source.byte_strides == strides and source.address % max(source.item_size, 1) == 0) or 0 in source.shape:
             return array
         owner, address = self.device.allocate(math.prod(source.shape) * source.item_size)
         self.device.launch((copy_launch(source, address),), owner)
@@ -95,7 +97,10 @@ class CudaSpace:
     def _upload(self, host: np.ndarray, dtype: str) -> Adopted:
         if host.dtype.kind not in "fiuV":  # nothing to copy: the operator refuses the type, and names the argument
             return Adopted(Strided(0, host.shape, packed_strides(host.shape, 1), dtype, 1, None), self)
-        owner, address = self.device.upload(np.ascontiguousarray(host).reshape(-1).view(np.uint8))
+        return self._copy_with(self.device.upload, host, dtype)
+
+    def _copy_with(self, copy: Callable[[np.ndarray], tuple[object, int]], host: np.ndarray, dtype: str) -> Adopted:
+        owner, address = copy(np.ascontiguousarray(host).reshape(-1).view(np.uint8))
         strides = packed_strides(host.shape, host.itemsize)
         return Adopted(Strided(address, host.shape, strides, dtype, host.itemsize, owner), self)
 

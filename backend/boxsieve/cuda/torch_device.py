@@ -1,6 +1,7 @@
 """A GPU through torch's tensors, caching allocator and current stream. CuPy only launches the kernels."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -23,7 +24,8 @@ class TorchDevice:
         return isinstance(array, torch.Tensor) and array.device == self._device
 
     def inspect(self, array: Array) -> tuple[Hashable, int]:
-        return (array.shape, array.stride(), array.dtype), array.data_ptr()
+        address = array.data_ptr()
+        return (array.shape, array.stride(), array.dtype, address % array.element_size()), address
 
     def strided(self, array: Array) -> Strided:
         item_size = array.element_size()
@@ -34,6 +36,9 @@ class TorchDevice:
     def stream(self) -> int:
         return torch.cuda.current_stream(self._device).cuda_stream
 
+    def selected(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.index)
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Array, int]:
         return self._new(shape, _TYPES[dtype])
 
@@ -41,10 +46,14 @@ class TorchDevice:
         return self._new((size,), torch.uint8)
 
     def upload(self, data: np.ndarray) -> tuple[object, int]:
+        self._gpu.expect_no_capture(self.stream())
         staged = torch.empty(data.shape, dtype=torch.uint8, device="cpu", pin_memory=True)
         staged.numpy()[:] = data
         tensor, address = self._new(data.shape, torch.uint8)
         return tensor.copy_(staged, non_blocking=True), address
+
+    def store(self, data: np.ndarray) -> tuple[object, int]:
+        return self._gpu.store(data, self.stream())
 
     def download(self, address: int, size: int) -> np.ndarray:
         return self._gpu.download(address, size, self.stream())
@@ -59,6 +68,6 @@ class TorchDevice:
     def _new(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, int]:
         try:
             tensor = torch.empty(shape, dtype=dtype, device=self._device)
-        except torch.OutOfMemoryError as error:
+        except torch.cuda.OutOfMemoryError as error:
             raise MemoryError(str(error)) from error
         return tensor, tensor.data_ptr()
