@@ -30,9 +30,11 @@ step "Versions, and results against the CPU" boxsieve check --require-gpu
 # Without a working GPU the tests below would skip, and seem to pass.
 if [ "${#failed[@]}" -eq 0 ]; then
   step "Tests" pytest -q tests/ops tests/cuda -k "not emulated and not sanitizers" --ignore tests/cuda/test_live_triton.py
+  # Libraries probe the driver with calls that may fail, and CuPy raises the errors that matter.
   for tool in memcheck racecheck initcheck; do
     step "compute-sanitizer $tool" env BOXSIEVE_TEST_WITHOUT_POOL=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
-      python -m pytest -q -k "gpu and not more_tiles" tests/cuda/test_{random_jobs,sizes,untrusted_values}.py
+      --report-api-errors no python -m pytest -q -k "gpu and not more_tiles" \
+      tests/cuda/test_{random_jobs,sizes,untrusted_values}.py
   done
   step "Live Triton" pytest -q tests/cuda/test_live_triton.py tests/serving
   step "GPU memory of one model instance" python -m tests.cuda.instance_memory

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 
 from boxsieve.bench import answers, inputs
 from boxsieve.bench.cases import Case, Peer
+from boxsieve.core.errors import BoxsieveError
 from boxsieve.tensorrt.build import GRAPH_FILE, PLAN_FILE, PlanRecipe, build_plans, import_tensorrt
 
 _THRESHOLD, _LIMIT = 0.25, 300
@@ -57,7 +58,8 @@ def _run(boxes: Any, scores: Any) -> dict[str, Any]:
     }
     for name, tensor in {"boxes": boxes, "scores": scores, **outputs}.items():
         context.set_tensor_address(name, tensor.data_ptr())
-    context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+    if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
+        raise BoxsieveError("TensorRT could not run the EfficientNMS engine")
     return outputs
 
 

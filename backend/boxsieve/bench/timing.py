@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 Run = Callable[[], object]
 _SECONDS_PER_TURN = 0.02
 _SECONDS_PER_CASE = 20.0  # slow peers end a case early, but each contender gets one full round
+_HEAD_START_CYCLES = 10**8
 
 
 def interleaved_milliseconds(contenders: Mapping[str, Sequence[Run]], rounds: int) -> dict[str, float]:
@@ -42,6 +43,8 @@ def replay_milliseconds(runs: Sequence[Run], replays: int = 200) -> float:
         with torch.cuda.graph(graph):
             run()
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(replays)]
+        # With the GPU held up, the host queues ahead of it, so the host's launch time never lies between two events.
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         for start, stop in events:
             start.record()
             graph.replay()
