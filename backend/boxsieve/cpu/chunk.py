@@ -18,13 +18,14 @@ from boxsieve.cpu.decode import (
     decode_rotated,
     decode_upright,
 )
-from boxsieve.cpu.keys import Indexing, indexing, key_class, key_row
-from boxsieve.cpu.lanes import WIDTH
+from boxsieve.cpu.keys import indexing, key_class, key_row
+from boxsieve.cpu.lanes import WIDTH, load_four_of_each
 from boxsieve.cpu.memory import Pointer, Record, lanes_at, pointer, prefetch, take
 from boxsieve.cpu.overlap import ROTATED_FIELDS
 from boxsieve.cpu.views import read_float, read_item
 
 CHUNK = 64  # one bit each in an int64
+_FEWEST_TO_PREFETCH = 16384  # fewer boxes stay in the cache
 
 
 class Image(NamedTuple):
@@ -36,10 +37,11 @@ class Image(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """The caller fills `rows` and `classes`. The rest are blocks of eight candidates."""
+    """The caller fills `rows` and `classes`. The last three are blocks of eight candidates."""
 
     rows: Pointer
     classes: Pointer
+    offsets: Pointer
     numbers: Pointer
     boxes: Pointer
     outputs: Pointer
@@ -50,6 +52,7 @@ def new_chunk(workspace: Record) -> Chunk:
     return Chunk(
         take(workspace, CHUNK, np.int32),
         take(workspace, CHUNK, np.int32),
+        take(workspace, CHUNK, np.int64),
         take(workspace, CHUNK * NUMBER_FIELDS, np.float32),
         take(workspace, CHUNK * ROTATED_FIELDS, np.float32),
         take(workspace, CHUNK * OUTPUT_FIELDS, np.float32),
@@ -75,27 +78,33 @@ def image_info(rule: Record, index: int) -> ImageInfo:
 def _gather(view: Record, image: Image, chunk: Chunk, count: int, first_field: int, items: int) -> None:
     out_of_line()
     row_stride, class_stride, item_stride = view.row_stride, view.class_stride, view.item_stride
-    start = image.number * view.image_stride + image.first_row * row_stride
-    numbers, floats = chunk.numbers + first_field * WIDTH, pointer(view.address, np.float32) + start
-    if view.dtype == DType.FLOAT32 and items == 4:
+    start, offsets = image.number * view.image_stride + image.first_row * row_stride, chunk.offsets
+    for index in range(count):
+        offsets[index] = start + chunk.rows[index] * row_stride + chunk.classes[index] * class_stride
+    numbers, floats = chunk.numbers + first_field * WIDTH, pointer(view.address, np.float32)
+    if view.dtype != DType.FLOAT32 or items != 4:
         for index in range(count):
-            source = floats + (chunk.rows[index] * row_stride + chunk.classes[index] * class_stride)
-            target = slot(numbers, NUMBER_FIELDS, index)
+            for item in range(items):
+                slot(numbers, NUMBER_FIELDS, index)[item * WIDTH] = read_float(
+                    view, offsets[index] + item * item_stride
+                )
+    elif item_stride == 1:
+        for first in range(0, count, WIDTH):
+            block = lanes_at(numbers + first * NUMBER_FIELDS)
+            block[0], block[1], block[2], block[3] = load_four_of_each(floats, offsets + first)
+    else:
+        for index in range(count):
+            source, target = floats + offsets[index], slot(numbers, NUMBER_FIELDS, index)
             for item in range(4):
                 target[item * WIDTH] = source[item * item_stride]
-        return
-    for index in range(count):
-        offset = start + chunk.rows[index] * row_stride + chunk.classes[index] * class_stride
-        target = slot(numbers, NUMBER_FIELDS, index)
-        for item in range(items):
-            target[item * WIDTH] = read_float(view, offset + item * item_stride)
 
 
 @inlined
-def _prefetch_view(view: Record, image: Image, keys: Pointer, count: int, layout: Indexing) -> None:
-    if view.address == 0 or view.dtype != DType.FLOAT32:
+def _prefetch_view(job: Record, view: Record, image: Image, keys: Pointer, count: int) -> None:
+    boxes = (image.rows if view.row_stride else 1) * (job.level.classes if view.class_stride else 1)
+    if boxes < _FEWEST_TO_PREFETCH or view.dtype != DType.FLOAT32:
         return
-    row_stride, class_stride, item_stride = view.row_stride, view.class_stride, view.item_stride
+    row_stride, class_stride, item_stride, layout = view.row_stride, view.class_stride, view.item_stride, indexing(job)
     floats = pointer(view.address, np.float32) + (image.number * view.image_stride + image.first_row * row_stride)
     for index in range(count):
         first = floats + (key_row(keys[index], layout) * row_stride + key_class(keys[index], layout) * class_stride)
@@ -109,9 +118,9 @@ def _prefetch_view(view: Record, image: Image, keys: Pointer, count: int, layout
 def prefetch_boxes(job: Record, image: Image, keys: Pointer, count: int) -> None:
     """Start reading the next chunk's numbers, which lie scattered, while this chunk is suppressed."""
     out_of_line()
-    _prefetch_view(job.level.boxes, image, keys, count, indexing(job))
-    _prefetch_view(job.level.anchors, image, keys, count, indexing(job))
-    _prefetch_view(job.level.variances, image, keys, count, indexing(job))
+    _prefetch_view(job, job.level.boxes, image, keys, count)
+    _prefetch_view(job, job.level.anchors, image, keys, count)
+    _prefetch_view(job, job.level.variances, image, keys, count)
 
 
 @inlined

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from ctypes import addressof, c_char
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +19,9 @@ _LARGEST_IDLE_WORKSPACE = 64 << 20
 # Work is counted in scores read. A row may become a candidate, which costs hundreds of times more.
 _WORK_PER_ROW = 400
 _WORK_PER_THREAD = 1_500_000  # below this, waking a thread costs more than it saves
-_view_of = c_char.from_buffer
+# `addressof(first_byte(buffer))` is the cheapest way to the address of a writable, contiguous, non-empty buffer.
+first_byte: Callable[[Any], c_char] = c_char.from_buffer
 _compiling = threading.Lock()
-
-
-def address_of(buffer: bytearray | np.ndarray) -> int:
-    """Of a writable, contiguous buffer that is not empty."""
-    return addressof(_view_of(buffer))  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -44,13 +41,13 @@ class Workspace:
 
     def _allocate(self, size: int) -> None:
         self.memory = np.empty(size, np.uint8)
-        self.size, self.address = size, address_of(self.memory)
+        self.size, self.address = size, addressof(first_byte(self.memory))
 
     def execute(self, steps: int, table: bytearray, first: int, last: int, found: int) -> None:
-        rows = len(table) // ROW.itemsize
+        address, rows = addressof(first_byte(table)), len(table) // ROW.itemsize
         while True:
             try:
-                used = _entry()(steps, address_of(table), rows, first, last, found, self.address, self.size)
+                used = _entry()(steps, address, rows, first, last, found, self.address, self.size)
             except WorkspaceFull:
                 needed = int(np.frombuffer(self.memory, WORKSPACE, 1)["peak"][0]) - self.address
                 self._allocate(4 * needed)  # generous, since pages that stay untouched cost nothing
@@ -63,7 +60,7 @@ class CpuSurvivors:
     def __init__(self, engine: "CpuEngine", plans: Sequence[Plan], images: int) -> None:
         self._engine, self._placeholder = engine, plans[0].layout.placeholder
         self._found = bytearray(FOUND.itemsize * images + 8)  # never empty, so it has an address
-        self.address = address_of(self._found)
+        self.address = addressof(first_byte(self._found))
         self.workspaces: list[Workspace] = []
 
     def total(self) -> int:
@@ -113,10 +110,9 @@ class CpuEngine:
     def _search(self, plans: Sequence[Plan], table: bytearray, steps: int) -> CpuSurvivors:
         images = work = 0
         for plan in plans:
-            images += plan.job.images
-            work += (plan.pairs + _WORK_PER_ROW * plan.job.levels[0].rows) * (
-                1 if plan.job.select.rows_end_to_end else plan.job.images
-            )
+            job = plan.job
+            copies = 1 if job.select.rows_end_to_end else job.images
+            images, work = images + job.images, work + copies * (plan.pairs + _WORK_PER_ROW * job.levels[0].rows)
         survivors = CpuSurvivors(self, plans, images)
         workspaces, shares = survivors.workspaces, min(self.threads, images, work // _WORK_PER_THREAD)
         if shares <= 1:

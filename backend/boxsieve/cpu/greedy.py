@@ -45,6 +45,7 @@ def suppress_greedily(
         if suppressing:
             find_groups(job, image, chunk, size, groups, workspace)
             remaining = not_suppressed(remaining, chunk.boxes, groups, meetings, bound, shape)
+        place, members = -1, 0
         while remaining:
             index = lowest_bit(remaining)
             remaining &= remaining - 1
@@ -55,12 +56,13 @@ def suppress_greedily(
                 if found == job.image_limit:
                     return found
             if suppressing:
-                place, box = groups.places[index], slot(chunk.boxes, ROTATED_FIELDS, index)
+                box = slot(chunk.boxes, ROTATED_FIELDS, index)
                 keep(group_of(groups, index)[0], box, shape, workspace)
                 if rule.eta < 1 and bound > 0.5:  # the lower bound applies to every kept box, not only this one
                     bound *= rule.eta
                     remaining = not_suppressed(remaining, chunk.boxes, groups, meetings, bound, shape)
                 else:
-                    rivals = remaining & bits_equal(groups.places, place)
-                    remaining &= ~suppressed_by(box, rivals, chunk.boxes, bound, shape)
+                    if groups.places[index] != place:
+                        place, members = int64(groups.places[index]), bits_equal(groups.places, groups.places[index])
+                    remaining &= ~suppressed_by(box, remaining & members, chunk.boxes, bound, shape)
     return found

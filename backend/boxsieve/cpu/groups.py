@@ -10,6 +10,7 @@ from boxsieve.core.operand import DType
 from boxsieve.cpu.chunk import CHUNK, Chunk, Image
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.kept import GROUP, new_group
+from boxsieve.cpu.lanes import bits_equal
 from boxsieve.cpu.memory import Pointer, Record, bit_length, pointer, reinterpret, take, take_zeros
 from boxsieve.cpu.views import read_float, read_integer, row_offset
 
@@ -51,17 +52,25 @@ def _label_place(label: int, groups: Groups) -> int:
     return place
 
 
+@inlined
+def _open_group(job: Record, groups: Groups, place: int, workspace: Record) -> None:
+    if not groups.addresses[place]:
+        groups.addresses[place] = new_group(job.suppress.bound, workspace)
+
+
 @compiled
 def find_groups(job: Record, image: Image, chunk: Chunk, size: int, groups: Groups, workspace: Record) -> None:
     out_of_line()
-    grouping = job.suppress.grouping
+    by_class, places = job.suppress.grouping == Grouping.CLASS, groups.places
+    if job.suppress.grouping == Grouping.LABEL:
+        for index in range(size):
+            places[index] = _label_place(_label(job.suppress, image, chunk.rows[index]), groups)
+            _open_group(job, groups, places[index], workspace)
+        return
     for index in range(size):
-        place = int64(chunk.classes[index]) if grouping == Grouping.CLASS else 0
-        if grouping == Grouping.LABEL:
-            place = _label_place(_label(job.suppress, image, chunk.rows[index]), groups)
-        groups.places[index] = place
-        if not groups.addresses[place]:
-            groups.addresses[place] = new_group(job.suppress.bound, workspace)
+        places[index] = chunk.classes[index] * by_class
+    for index in range(1 if bits_equal(places, places[0]) == -1 else size):
+        _open_group(job, groups, places[index], workspace)
 
 
 @inlined

@@ -31,7 +31,7 @@ GROUP = np.dtype(
 )
 MEETING = np.dtype([("block", "i8"), ("box", "i8"), ("candidate", "i8")], align=True)
 _FIRST_GRID = 128
-_GRID_GROWTH = 4
+_GRID_GROWTH = 3
 _BOXES_PER_CELL = 2  # when a grid is built
 _MOST_CELLS = 16  # a kept box that reaches more is `wide`; a candidate that does meets `all`
 MOST_MEETINGS = _MOST_CELLS + 1  # of one candidate

@@ -5,7 +5,7 @@ LLVM maps them to AVX, NEON or whatever the host has.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -125,6 +125,33 @@ def where(typing_context: Any, mask: Any, chosen: Any, other: Any) -> Typed:
         return builder.select(*(_widen(context, builder, *pair) for pair in zip(values, signature.args, strict=True)))
 
     return LANES(mask, chosen, other), emit
+
+
+@intrinsic
+def load_four_of_each(typing_context: Any, floats: Any, offsets: Any) -> Typed:
+    """Read four adjacent floats at each of eight int64 offsets. Return the firsts, the seconds, and so on."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def shuffle(left: Any, right: Any, order: Sequence[int]) -> Any:
+            return builder.shuffle_vector(left, right, ir.VectorType(_INT32, len(order))(list(order)))
+
+        four, int64 = ir.VectorType(ir.FloatType(), 4), ir.IntType(64)
+        first, table = (
+            builder.inttoptr(values[0], ir.FloatType().as_pointer()),
+            builder.inttoptr(values[1], int64.as_pointer()),
+        )
+        addresses = [builder.gep(first, [builder.load(builder.gep(table, [int64(lane)]))]) for lane in range(WIDTH)]
+        rows = [builder.load(builder.bitcast(address, four.as_pointer()), align=1) for address in addresses]
+        a, b, c, d = (shuffle(rows[lane], rows[lane + 4], range(WIDTH)) for lane in range(4))
+        # A 4 x 4 transposition in each half of the vectors.
+        low, high = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
+        pairs = [(shuffle(a, b, order), shuffle(c, d, order)) for order in (low, high)]
+        halves = (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)
+        return context.make_tuple(
+            builder, signature.return_type, [shuffle(*pair, order) for pair in pairs for order in halves]
+        )
+
+    return types.UniTuple(LANES, 4)(floats, offsets), emit
 
 
 def _load_64(builder: Any, address: Any, element: Any) -> Any:

@@ -20,6 +20,12 @@ def _rows(job: Record, number: int, first_row: int) -> int:
     return min(max(read_integer(counts, number * counts.image_stride), 0), left) if counts.address else left
 
 
+@inlined
+def _goes_class_by_class(job: Record, candidates: int) -> bool:
+    """One group at a time is faster, and possible if the output is by class and the image's limit cannot cut it."""
+    return job.pack.by_class and job.image_limit >= min(candidates, int64(job.level.classes) * job.class_limit)
+
+
 @pasted
 def _search_level(job: Record, image: Image, workspace: Record) -> tuple[Pointer, int, int]:
     keys, selected = select(job, image, workspace)
@@ -31,8 +37,8 @@ def _search_level(job: Record, image: Image, workspace: Record) -> tuple[Pointer
         for index in range(selected):
             keys[index] &= INDEX_MASK
     sort_keys(keys, selected, workspace)
-    if job.pack.by_class and job.image_limit >= min(candidates, int64(job.level.classes) * job.class_limit):
-        keys = keys_by_class(job, keys, candidates, workspace)  # nothing ends early, and one group at a time is faster
+    if job.level.classes > 1 and _goes_class_by_class(job, candidates):
+        keys = keys_by_class(job, keys, candidates, workspace)
     survivors = take(workspace, min(candidates, job.image_limit), SURVIVOR)
     return survivors, suppress_greedily(job, image, keys, candidates, survivors, workspace), candidates
 
@@ -61,7 +67,7 @@ def _search_image(levels: Pointer, number: int, first_row: int, found: Record, w
         limit = min(count, job.image_limit)
         _move(result, best_survivors(result, count, limit, job.pack.by_class, workspace), limit)
         count = limit
-    elif job.pack.by_class:
+    elif job.pack.by_class and not _goes_class_by_class(job, found.candidates):
         _move(result, grouped_by_class(result, count, int64(job.level.classes), workspace), count)
     workspace.top = mark
     found.survivors, found.count = address_of(take(workspace, count, SURVIVOR)), count

@@ -85,6 +85,7 @@ def _last_hits(scores: Pointer, length: int, weight: np.float32, floor: np.float
 def _write_keys(words: Pointer, unfinished: int, keys: Pointer, count: int, workspace: Record) -> int:
     """Take one hit from each word in turn. A loop over one word's hits would end on a mispredicted branch."""
     out_of_line()
+    ahead = pointer(words[_WORDS - 1].scores, np.float32) + _PREFETCH_DISTANCE  # keeps memory busy meanwhile
     while unfinished:
         reserve(workspace, address_of(keys + (count + _WORDS)))
         this_turn, unfinished = unfinished, 0
@@ -97,6 +98,8 @@ def _write_keys(words: Pointer, unfinished: int, keys: Pointer, count: int, work
             word.hits = later_hits
             unfinished |= int64(later_hits != 0) << index
             count += 1
+            prefetch(ahead)
+            ahead = ahead + 16
     return count
 
 
@@ -111,7 +114,7 @@ def _scan(job: Record, image: Image, lines: Lines, floor: np.float32, words: Poi
         weight = _row_weight(job, image, line) if lines.weighted else np.float32(1)
         for start in range(0, length, 64):
             scores, word = lines.first + (line * lines.stride + start), words[filled]
-            for cache_line in range(4):  # the hardware's own prefetch stops at every page, and while keys are written
+            for cache_line in range(4):  # the hardware's own prefetch stops at every page
                 prefetch(scores + (_PREFETCH_DISTANCE + 16 * cache_line))
             if start + 64 <= length:
                 hits = bits_at_least(scores, weight, floor)

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Hashable
+from ctypes import addressof
 
 import numpy as np
 
 from boxsieve.core.engine import Array, Engine
 from boxsieve.core.operand import DType, NeedsCopy
-from boxsieve.cpu.engine import CPU_ENGINE, address_of
+from boxsieve.cpu.engine import CPU_ENGINE, first_byte
 
 _OUTPUT_DTYPES = {dtype: np.dtype(dtype.name.lower()) for dtype in (DType.FLOAT32, DType.INT32, DType.INT64)}
 
@@ -28,7 +29,7 @@ class NumpySpace:
 
     def inspect(self, array: Array) -> tuple[Hashable, int]:
         try:
-            address = address_of(array)
+            address = addressof(first_byte(array))
         except (TypeError, ValueError):  # read-only, strided or empty: the general way is three times slower
             address = array.ctypes.data
         return (array.shape, array.strides, array.dtype), address
@@ -44,7 +45,7 @@ class NumpySpace:
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Array, int]:
         array = np.empty(shape, _OUTPUT_DTYPES[dtype])
-        return array, address_of(array) if array.size else 0
+        return array, addressof(first_byte(array)) if array.size else 0
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return array
