@@ -1,6 +1,6 @@
 """What a call may cost the GPU: launches, waits, scratch memory and work."""
 
-import timeit
+import sys
 from functools import partial
 
 import numpy as np
@@ -114,10 +114,21 @@ def test_scratch_is_linear_when_images_share_their_rows(options):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_python_costs_under_100_microseconds(name):
-    function, arguments = batch_of(name, 8)
-    timer = timeit.Timer(partial(function, **map_arrays(idle_array, arguments)))
-    assert any(timer.timeit(5) / 5 < 100e-6 for _ in range(5000))  # a busy machine only ever adds time
+def test_python_does_little_and_no_more_for_a_larger_batch(name):
+    """Counts function calls. `boxsieve bench` gives the microseconds."""
+
+    def calls(images):
+        function, arguments = batch_of(name, images)
+        call, events = partial(function, **map_arrays(idle_array, arguments)), []
+        call()
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        try:
+            call()
+        finally:
+            sys.setprofile(None)
+        return events.count("call") + events.count("c_call")
+
+    assert calls(8) == calls(2) < (400 if name == "fpn" else 200)
 
 
 @pytest.mark.parametrize("name", ["rpn", "fpn", "roi_head", "roi_head soft", "dense", "dense yolo"])
