@@ -1,4 +1,4 @@
-"""Inputs aimed at the CPU engine's shortcuts: the spatial grid, the sampled top-k cut and the radix sort."""
+"""Inputs aimed at the CPU engine's shortcuts: the sweep, the spatial grid, the sampled cut and the radix sort."""
 
 import numpy as np
 import pytest
@@ -140,3 +140,17 @@ def test_top_k_when_the_best_scores_are_not_candidates(device, options):
     scores = np.float32(rng.uniform([0.5, 0], [1, 0.5], (1, 3000, 2)))
     boxes = np.float32(corners(clustered_boxes(rng, 3000)))[None]
     _check(device, "efficient_nms", boxes=boxes, scores=scores, pre_top_k=200, max_output_boxes=200, **options)
+
+
+@pytest.mark.parametrize("threshold", [0.01, 0.3, 0.5, 0.7, 0.99])
+@pytest.mark.parametrize("plus_one", [False, True])
+def test_overlaps_within_rounding_of_the_threshold(device, threshold, plus_one):
+    """The division-free sweep must leave these to the exact IoU. The kept boxes fill a chunk of their own."""
+    rng = np.random.default_rng(int(threshold * 100))
+    sizes, owner = rng.uniform(200, 900, (64, 2)), np.arange(640) % 64
+    shrunk = (sizes[owner] + plus_one) * np.c_[threshold * (1 + rng.uniform(-3e-7, 3e-7, 640)), np.ones(640)] - plus_one
+    top_left = np.c_[np.zeros(704), 1000 * np.r_[np.arange(64), owner]]
+    boxes = np.float32(np.c_[top_left, top_left + np.r_[sizes, shrunk]])
+    scores = np.float32(np.c_[np.zeros(704), np.linspace(1, 0.5, 704)])
+    options = {"nms": threshold, "detections_per_im": 0, "cls_agnostic_bbox_reg": True, "legacy_plus_one": plus_one}
+    _check(device, "box_with_nms_limit", scores=scores, boxes=boxes, **options)

@@ -12,7 +12,7 @@ from numba import float64, int64
 from boxsieve.core.job import Shape
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.keys import key_score, make_key, sort_keys
-from boxsieve.cpu.lanes import WIDTH, splat
+from boxsieve.cpu.lanes import WIDTH, Lanes, Mask, splat
 from boxsieve.cpu.memory import Pointer, Record, address_of, lanes_at, pointer, prefetch, take, take_zeros
 from boxsieve.cpu.overlap import (
     AREA,
@@ -26,7 +26,16 @@ from boxsieve.cpu.overlap import (
 
 _AXIS = np.dtype([("origin", "f4"), ("scale", "f4"), ("last", "f4"), ("cells", "i4")], align=True)
 GROUP = np.dtype(
-    [("all", "i8"), ("wide", "i8"), ("cells", "i8"), ("count", "i8"), ("regrid_at", "i8"), ("x", _AXIS), ("y", _AXIS)],
+    [
+        ("all", "i8"),
+        ("wide", "i8"),
+        ("cells", "i8"),
+        ("count", "i8"),
+        ("regrid_at", "i8"),
+        ("has_odd_area", "?"),
+        ("x", _AXIS),
+        ("y", _AXIS),
+    ],
     align=True,
 )
 MEETING = np.dtype([("block", "i8"), ("box", "i8"), ("candidate", "i8")], align=True)
@@ -71,7 +80,7 @@ def geometry(job: Record) -> Geometry:
 def new_group(bound: np.float32, workspace: Record) -> int:
     group = take(workspace, 1, GROUP)
     record = group[0]
-    record.all = record.wide = record.cells = record.count = 0
+    record.all = record.wide = record.cells = record.count = record.has_odd_area = 0
     record.regrid_at = _FIRST_GRID if bound >= 0 else -1  # below 0, even disjoint boxes suppress
     return address_of(group)
 
@@ -112,6 +121,12 @@ def _cell(axis: Record, coordinate: np.float32) -> int:
 @inlined
 def _size(box: Pointer, shape: Geometry) -> tuple[np.float32, np.float32]:
     return (box[X2 * WIDTH] - box[X1 * WIDTH]) + shape.pixel, (box[Y2 * WIDTH] - box[Y1 * WIDTH]) + shape.pixel
+
+
+@inlined
+def has_plain_area(area: Lanes) -> Mask:
+    """Positive, and far from both ends of float32. Takes one area or eight."""
+    return (area > 1e-20) & (area < 1e30)
 
 
 @inlined
@@ -234,6 +249,7 @@ def _regrid(group: Record, shape: Geometry, workspace: Record) -> None:
 def keep(group: Record, box: Pointer, shape: Geometry, workspace: Record) -> None:
     group.all = _append(group.all, box, shape.rotated, workspace)
     group.count += 1
+    group.has_odd_area |= not has_plain_area(box[AREA * WIDTH])
     if group.count == group.regrid_at:
         _regrid(group, shape, workspace)
     elif group.cells:

@@ -12,12 +12,11 @@ from boxsieve.cpu.arithmetic import maximum
 from boxsieve.cpu.chunk import slot
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.groups import Groups, group_of
-from boxsieve.cpu.kept import Geometry, chain_parts, list_meetings, older_block, start_meeting
+from boxsieve.cpu.kept import Geometry, chain_parts, has_plain_area, list_meetings, older_block, start_meeting
 from boxsieve.cpu.lanes import WIDTH, Lanes, bits, bits_equal, is_nan, splat
 from boxsieve.cpu.memory import Pointer, bit_count, lanes_at, lowest_bit, pointer
 from boxsieve.cpu.overlap import (
     ROTATED_FIELDS,
-    Bounds,
     block_bounds,
     block_frame,
     box_bounds,
@@ -37,14 +36,10 @@ def _suppressing(overlap: Lanes, bound: np.float32, shape: Geometry) -> int:
 
 
 @inlined
-def _upright_iou(eight: Bounds, box: Pointer, shape: Geometry) -> Lanes:
-    one = box_bounds(box)
-    return iou(upright_intersection(eight, one, splat(shape.pixel), splat(shape.min_gap)), eight, one)
-
-
-@inlined
 def _upright_hits(block: Pointer, box: Pointer, bound: np.float32, shape: Geometry) -> int:
-    return _suppressing(_upright_iou(block_bounds(block), box, shape), bound, shape)
+    eight, one = block_bounds(block), box_bounds(box)
+    intersection = upright_intersection(eight, one, splat(shape.pixel), splat(shape.min_gap))
+    return _suppressing(iou(intersection, eight, one), bound, shape)
 
 
 @compiled
@@ -83,23 +78,29 @@ def _meet(meetings: Pointer, count: int, bound: np.float32, shape: Geometry, rot
 
 
 @compiled
-def _sweep(candidates: int, boxes: Pointer, chain: int, bound: np.float32, shape: Geometry) -> int:
-    """Put eight candidates in the lanes and pass every kept box by them: more tests, but no bookkeeping."""
+def _sweep(candidates: int, boxes: Pointer, chain: int, bound: np.float32, shape: Geometry) -> tuple[int, int]:
+    """Put eight candidates in the lanes and pass every kept box by them: more tests, but no bookkeeping.
+
+    IoU > t is `intersection * (1 + t) / t - kept area > area`, which needs no division but rounds differently.
+    So this returns the bits that are surely suppressed and those that surely are not, and leaves the close calls.
+    """
     out_of_line()
-    suppressed = 0
+    factor, pixel, min_gap = splat((1 + bound) / bound), splat(shape.pixel), splat(shape.min_gap)
+    suppressed = clear = 0
     while candidates:
         first = lowest_bit(candidates) & -WIDTH
         candidates &= ~(0xFF << first)
-        eight = block_bounds(lanes_at(boxes + first * ROTATED_FIELDS))
-        highest, total = splat(-math.inf), splat(0.0)  # the first skips a NaN, the second keeps it
+        eight, highest = block_bounds(lanes_at(boxes + first * ROTATED_FIELDS)), splat(-math.inf)
         block, used = chain_parts(chain)
         while block:
             for lane in range(used):
-                overlap = _upright_iou(eight, pointer(block, np.float32) + lane, shape)
-                highest, total = maximum(overlap, highest), total + overlap
+                one = box_bounds(pointer(block, np.float32) + lane)
+                highest = maximum(upright_intersection(eight, one, pixel, min_gap) * factor - one.area, highest)
             block, used = older_block(block), WIDTH
-        suppressed |= (bits(highest > bound) | (bits(is_nan(total)) & -int64(shape.nan_suppresses))) << first
-    return suppressed
+        plain, margin = has_plain_area(eight.area), eight.area * factor * 1e-5
+        suppressed |= bits(plain & (highest > eight.area + margin)) << first
+        clear |= bits(plain & (highest < eight.area - margin)) << first
+    return suppressed, clear
 
 
 @compiled
@@ -108,14 +109,16 @@ def not_suppressed(
 ) -> int:
     """Return the bits of `candidates` that no box kept so far suppresses."""
     out_of_line()
-    count, unlisted = 0, candidates
-    while unlisted and not shape.rotated:
-        index = lowest_bit(unlisted)
-        group, members = group_of(groups, index)[0], unlisted & bits_equal(groups.places, groups.places[index])
-        if group.cells or bit_count(members) < _FEWEST_TO_SWEEP:
+    count, unlisted, unswept = 0, candidates, candidates if bound >= 0.01 and not shape.rotated else 0
+    while unswept:
+        index = lowest_bit(unswept)
+        group, members = group_of(groups, index)[0], unswept & bits_equal(groups.places, groups.places[index])
+        if group.cells or group.has_odd_area or bit_count(members) < _FEWEST_TO_SWEEP:
             break
-        candidates &= ~(_sweep(members, boxes, group.all, bound, shape) & members)
-        unlisted &= ~members
+        suppressed, clear = _sweep(members, boxes, group.all, bound, shape)
+        candidates &= ~(suppressed & members)
+        unlisted &= ~((suppressed | clear) & members)
+        unswept &= ~members
     while unlisted:
         index = lowest_bit(unlisted)
         unlisted &= unlisted - 1

@@ -10,7 +10,18 @@ from boxsieve.cpu.chunk import Image
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.keys import INDEX_MASK, indexing, key_class, key_row, key_score, make_key, sort_keys
 from boxsieve.cpu.lanes import WIDTH, bits, bits_at_least
-from boxsieve.cpu.memory import Pointer, Record, address_of, lanes_at, lowest_bit, pointer, prefetch, reserve, take
+from boxsieve.cpu.memory import (
+    Pointer,
+    Record,
+    address_of,
+    lanes_at,
+    lowest_bit,
+    pointer,
+    prefetch,
+    reinterpret,
+    reserve,
+    take,
+)
 from boxsieve.cpu.views import half_to_float, read_float, row_offset
 
 _WORD = np.dtype([("hits", "i8"), ("scores", "i8"), ("weight", "f4"), ("position", "i4")], align=True)  # of 64 scores
@@ -82,7 +93,7 @@ def _last_hits(scores: Pointer, length: int, weight: np.float32, floor: np.float
 
 
 @compiled
-def _write_keys(words: Pointer, unfinished: int, keys: Pointer, count: int, workspace: Record) -> int:
+def _write_hits(words: Pointer, unfinished: int, keys: Pointer, count: int, workspace: Record) -> int:
     """Take one hit from each word in turn. A loop over one word's hits would end on a mispredicted branch."""
     out_of_line()
     ahead = pointer(words[_WORDS - 1].scores, np.float32) + _PREFETCH_DISTANCE  # keeps memory busy meanwhile
@@ -94,7 +105,8 @@ def _write_keys(words: Pointer, unfinished: int, keys: Pointer, count: int, work
             this_turn &= this_turn - 1
             word = words[index]
             bit, later_hits = lowest_bit(word.hits), word.hits & (word.hits - 1)
-            keys[count] = make_key(pointer(word.scores, np.float32)[bit] * word.weight, word.position + bit)
+            score = pointer(word.scores, np.float32)[bit] * word.weight
+            keys[count] = int64(reinterpret(score, np.int32)) << 32 | word.position + bit
             word.hits = later_hits
             unfinished |= int64(later_hits != 0) << index
             count += 1
@@ -105,7 +117,7 @@ def _write_keys(words: Pointer, unfinished: int, keys: Pointer, count: int, work
 
 @compiled
 def _scan(job: Record, image: Image, lines: Lines, floor: np.float32, words: Pointer, workspace: Record) -> int:
-    """Write a key for each score that passes, with its position among the lines in place of the index."""
+    """For each score that passes, write its bits above its position among the lines."""
     out_of_line()
     keys, count, filled, with_hits = pointer(workspace.top, np.int64), 0, 0, 0
     joined = lines.stride == lines.length and not lines.weighted
@@ -124,19 +136,20 @@ def _scan(job: Record, image: Image, lines: Lines, floor: np.float32, words: Poi
             with_hits |= int64(hits != 0) << filled
             filled += 1
             if filled == _WORDS:
-                count, filled, with_hits = _write_keys(words, with_hits, keys, count, workspace), 0, 0
-    return _write_keys(words, with_hits, keys, count, workspace)
+                count, filled, with_hits = _write_hits(words, with_hits, keys, count, workspace), 0, 0
+    return _write_hits(words, with_hits, keys, count, workspace)
 
 
 @inlined
-def _positions_to_indices(job: Record, lines: Lines, keys: Pointer, count: int) -> None:
+def _make_keys(job: Record, lines: Lines, keys: Pointer, count: int) -> None:
     layout, reciprocal = indexing(job), 1.0 / lines.length
     line_shift = layout.row_shift if lines.are_rows else layout.class_shift
     within_shift = layout.class_shift if lines.are_rows else layout.row_shift
     for index in range(count):
         position = keys[index] & INDEX_MASK
         line = int64(np.int32((np.int32(position) + 0.5) * reciprocal))
-        keys[index] = (keys[index] - position) | line << line_shift | (position - line * lines.length) << within_shift
+        score = reinterpret(np.int32(keys[index] >> 32), np.float32)
+        keys[index] = make_key(score, line << line_shift | (position - line * lines.length) << within_shift)
 
 
 @inlined
@@ -186,7 +199,7 @@ def _candidates(job: Record, image: Image, lines: Lines, floor: np.float32, work
     words = take(workspace, _WORDS, _WORD)
     keys = pointer(workspace.top, np.int64)
     count = _scan(job, image, lines, floor, words, workspace)
-    _positions_to_indices(job, lines, keys, count)
+    _make_keys(job, lines, keys, count)
     if job.select.skipped_class >= 0:
         count = _without_skipped_class(job, keys, count)
     if job.select.best_class_only:
