@@ -51,6 +51,7 @@ def _comparison(name: str, operator: str, parameters: Mapping[str, Any], request
         "unbatched": {"dynamic_batching": None},
         "delay_2ms": {"dynamic_batching": batching | {"max_queue_delay_microseconds": 2000}},
         "batch_4": {"max_batch_size": 4},
+        "unbounded_queue": {"dynamic_batching": batching | {"default_queue_policy": None}},
         "two_instances": {"instance_group": [{"count": 2}]},
     }
     configs = [

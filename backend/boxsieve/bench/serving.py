@@ -1,5 +1,6 @@
 """Driving perf_analyzer against a Triton on loopback."""
 
+import itertools
 import statistics
 import tempfile
 from collections import Counter, defaultdict
@@ -41,8 +42,7 @@ def measure_serving(load: Load, only: Sequence[str] = ()) -> dict[str, list[Row]
                 rows = _measure(scenario, load, analyzer, server.grpc_url, client)
             results["serving"] += [row for row in rows if row["model"] in scenario.models]
             if scenario.schedules:
-                scheduled = (row for row in rows if row["model"] in (BOXSIEVE, *scenario.schedules))
-                results["scheduling"] += [row for row in scheduled if row["transport"] == _PLAIN]
+                results["scheduling"] += [row for row in rows if row["model"] in (BOXSIEVE, *scenario.schedules)]
     return results
 
 
@@ -52,12 +52,7 @@ def _measure(scenario: Scenario, load: Load, analyzer: PerfAnalyzer, url: str, c
         for request in requests:
             _compare_answers(client, request, scenario.name)
     data = analyzer.write_inputs(scenario.name, requests)
-    points = [
-        (transport, concurrency, model)
-        for transport, models in ((_PLAIN, scenario.models + scenario.schedules), (_SHARED, scenario.models))
-        for concurrency in load.concurrencies
-        for model in models
-    ]
+    points = list(itertools.product((_PLAIN, _SHARED), load.concurrencies, scenario.models + scenario.schedules))
     samples, batches = defaultdict(list), defaultdict[tuple[str, int, str], Counter[int]](Counter)
     for point in tqdm(points * load.rounds, scenario.name, disable=None):
         transport, concurrency, model = point
