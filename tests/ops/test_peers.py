@@ -14,6 +14,15 @@ from tests.ops.cases import clustered_boxes
 from tests.ops.reference.geometry import corners
 
 
+def test_an_empty_list_of_boxes_keeps_nothing_as_in_torchvision(device):
+    nothing = torch.tensor([])
+    expected = torchvision.ops.batched_nms(nothing, nothing, nothing, 0.5).numpy()
+
+    kept = device.run(boxsieve.batched_nms, nothing.numpy(), nothing.numpy(), nothing.numpy(), 0.5)
+
+    np.testing.assert_array_equal(kept, expected, strict=True)
+
+
 def _scene(seed, count):
     """Odd seeds give small whole numbers, so many IoUs equal a threshold, with empty and swapped boxes."""
     rng = np.random.default_rng(seed)

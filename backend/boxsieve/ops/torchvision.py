@@ -134,6 +134,8 @@ def nms_rotated(
 
 def _kept_indices(boxes: Operand, scores: Operand, idxs: Operand | None, threshold: float, decode: Decode) -> Job:
     width = 4 if decode.shape is Shape.UPRIGHT else 5
+    if boxes is not None and boxes.ndim == 1 and boxes.shape[0] == 0:  # what an empty list of boxes becomes
+        boxes = boxes.split(0, 0, width)
     expect_shape(boxes, f"R,{width}", name="boxes")
     rows = boxes.shape[0]
     expect_shape(scores, "R", name="scores", R=rows)
