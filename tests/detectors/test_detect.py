@@ -125,6 +125,39 @@ def test_a_folder_without_a_readable_photo_fails(name, content, cause, detect, t
     assert cause in err
 
 
+def test_an_empty_folder_fails_alone(detect, photo_file, tmp_path):
+    (tmp_path / "empty").mkdir()
+
+    status, (empty, good), _ = detect(tmp_path / "empty", photo_file, "--json")
+
+    assert status == 1
+    assert "holds no photos" in empty["error"]
+    assert good["detections"]
+
+
+def test_a_photo_may_come_through_a_pipe(detect, photo_file, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[photo_file.read_bytes()], daemon=True).start()
+
+    status, (piped, saved), _ = detect(tmp_path / "pipe", photo_file, "--json")
+
+    assert (status, piped["detections"]) == (0, saved["detections"])
+
+
+def test_only_the_server_limits_a_photos_pixels(detect, photo_file, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+
+    assert detect(photo_file)[0] == 0
+
+
+def test_photos_with_the_longest_names_get_their_own_pictures(detect, tmp_path):
+    for last in "ab":
+        PHOTO.save(tmp_path / f"x{'é' * 124}{last}.png")
+
+    assert detect(tmp_path, "--draw", tmp_path / "pictures")[0] == 0
+    assert len(list((tmp_path / "pictures").iterdir())) == 2
+
+
 def test_many_photos_keep_their_order_and_their_own_answers(detect, tmp_path):
     paths = [tmp_path / f"{index}.png" for index in range(80)]
     for index, path in enumerate(paths):
@@ -146,7 +179,7 @@ def test_two_batches_of_requests_are_in_flight(photo_file):
         max_batch_size = 4
         together = threading.Barrier(8, timeout=PATIENCE)
 
-        def detect(self, _):
+        def detect(self, *_):
             self.together.wait()
             return []
 

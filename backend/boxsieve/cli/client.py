@@ -1,7 +1,6 @@
 """A gRPC client of a photo ensemble."""
 
 import json
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -47,16 +46,16 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self._triton.close()  # cancels the requests in flight
 
-    def detect(self, path: Path) -> list[Detection]:
-        """Raise `ValueError`, with the path, if the server gives no detections."""
+    def detect(self, photo: bytes, name: str) -> list[Detection]:
+        """Raise `ValueError`, with the name, if the server gives no detections."""
         image = triton.InferInput("image", [1, 1], "BYTES")
-        image.set_data_from_numpy(np.array([[path.read_bytes()]], dtype=object))
-        outputs = [triton.InferRequestedOutput(name) for name in _OUTPUTS]
+        image.set_data_from_numpy(np.array([[photo]], dtype=object))
+        outputs = [triton.InferRequestedOutput(each) for each in _OUTPUTS]
         try:
             result = self._triton.infer(self._model, [image], outputs=outputs, parameters=self._parameters)
         except InferenceServerException as error:
-            raise ValueError(f"{path}: {error.message()}") from error
-        (count,), boxes, scores, classes = (result.as_numpy(name)[0].tolist() for name in _OUTPUTS)
+            raise ValueError(f"{name}: {error.message()}") from error
+        (count,), boxes, scores, classes = (result.as_numpy(each)[0].tolist() for each in _OUTPUTS)
         return [
             Detection(str(self._class_names.get(class_id, class_id)), class_id, score, box)
             for box, score, class_id in zip(boxes[:count], scores, classes, strict=False)

@@ -1,10 +1,11 @@
 """Many photos through one client: finding them, keeping requests in flight, and reporting in order."""
 
+import io
 import itertools
 import json
 import mimetypes
+import os
 import sys
-import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,11 +18,11 @@ from tqdm import tqdm
 from boxsieve.cli.client import Client, Detection
 from boxsieve.cli.drawing import draw_detections
 from boxsieve.cli.flags import report
-from boxsieve.core.errors import BoxsieveError
 from boxsieve.serving.photos import FORMATS, NotAPhotoError, decode_photo, open_photo
 
 _FEWEST_IN_FLIGHT = 4  # even with a batch of one, an ensemble's steps work on different photos at once
 _MOST_IN_FLIGHT = 32  # within the queue of an exported network
+_LONGEST_STEM_BYTES = 230  # a file name has at most 255
 
 
 class _Result(NamedTuple):
@@ -32,8 +33,8 @@ class _Result(NamedTuple):
 
 
 def find_photos(arguments: Sequence[str]) -> list[str]:
-    """Replace each folder with the photos in and below it, sorted and without hidden ones."""
-    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # the server's limit decides
+    """Replace each folder with the photos in and below it, sorted and without hidden ones. One with none stays."""
+    Image.MAX_IMAGE_PIXELS = None  # the server's limit decides
     photos = []
     for argument in arguments:
         folder = Path(argument)
@@ -44,8 +45,8 @@ def find_photos(arguments: Sequence[str]) -> list[str]:
         visible = [path for path in files if not any(part[0] == "." for part in path.relative_to(folder).parts)]
         others = dict.fromkeys(path for path in visible if not _is_meant_as_photo(path))
         if len(others) == len(visible):
-            raise BoxsieveError(f"the folder {argument} holds no photos: expected {', '.join(FORMATS)}")
-        if others:
+            photos.append(argument)
+        elif others:
             first, *rest = others
             report(f"Skipped what is not a photo: {first}" + (f" and {len(rest)} more" if rest else ""))
         photos += [str(path) for path in visible if path not in others]
@@ -106,9 +107,13 @@ def _started_jobs(
 
 
 def _detect(client: Client, path: Path, picture: Path | None) -> _Result:
-    with path.open("rb") as file:
+    if path.is_dir():
+        raise ValueError(f"the folder {path} holds no photos: expected {', '.join(FORMATS)}")
+    with path.open("rb") as opened:
+        file = opened if opened.seekable() else io.BytesIO(opened.read())
         header = open_photo(file, str(path))  # first, so that a video is never read whole
-        detections = client.detect(path)
+        file.seek(0)
+        detections = client.detect(file.read(), str(path))
         photo = decode_photo(header, str(path))  # last, once the photo has passed the server's limits
     if picture is not None:
         draw_detections(photo, detections)
@@ -123,7 +128,7 @@ def _picture_paths(photos: Sequence[str], folder: Path) -> list[Path | None]:
     numbers: dict[str, Iterator[int]] = {}
     pictures: list[Path | None] = []
     for photo in photos:
-        stem = Path(photo).stem
+        stem = os.fsencode(Path(photo).stem)[:_LONGEST_STEM_BYTES].decode(errors="ignore")
         for number in numbers.setdefault(stem, itertools.count(1)):
             picture = folder / (f"{stem}_boxes.jpg" if number == 1 else f"{stem}_boxes_{number}.jpg")
             if picture.resolve() not in taken:
