@@ -1,37 +1,18 @@
 """Graphs with a dynamic height and width."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import boxsieve
 from boxsieve.serving.server import Server
 from boxsieve.torch import efficient_nms
 from tests.detectors.repositories import FOR_TENSORRT, export, read_configs, run
 from tests.detectors.samples import as_request, encode, photo
-from tests.detectors.tiny_detectors import corners
+from tests.detectors.tiny_detectors import AnySize, save_any_size
 from tests.serving.live import Client
 
 LIMIT = 10
-ANY_SIZE = {0: "batch", 2: "height", 3: "width"}
-
-
-class AnySize(nn.Module):
-    """`finish(boxes, scores, maps)` arranges the outputs."""
-
-    def __init__(self, finish):
-        super().__init__()
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            self.finish, self.layer = finish, nn.Conv2d(3, 7, 8, 8).requires_grad_(False)
-
-    def forward(self, images):
-        maps = self.layer(images)
-        rows = (4 * maps).sigmoid().flatten(2).transpose(1, 2)
-        return self.finish(corners(64 * rows[..., :2], 16 * rows[..., 2:4]), rows[..., 4:], maps)
 
 
 def with_masks(boxes, scores, maps):
@@ -42,19 +23,11 @@ def with_masks(boxes, scores, maps):
 CUT, RAW = AnySize(with_masks), AnySize(lambda boxes, scores, _: (boxes, scores))
 
 
-def save(model, path, outputs):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        names = {"input_names": ["pixels"], "output_names": outputs, "dynamic_axes": {"pixels": ANY_SIZE}}
-        torch.onnx.export(model, (torch.zeros(1, 3, 32, 48),), path, dynamo=False, **names)
-    return path
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("free")
-    save(CUT, folder / "cut.onnx", ["dets", "masks"])
-    save(RAW, folder / "raw.onnx", ["b", "s"])
+    save_any_size(CUT, folder / "cut.onnx", ["dets", "masks"])
+    save_any_size(RAW, folder / "raw.onnx", ["b", "s"])
     return folder
 
 
@@ -120,7 +93,7 @@ def test_a_plan_without_a_range_takes_one_size_and_export_says_so(folder, tmp_pa
 )
 def test_a_size_that_only_looks_dynamic_is_fixed(fix_size, cause, tmp_path, capsys):
     model = AnySize(lambda boxes, scores, _: (fix_size(boxes), scores))
-    path, flags = save(model, tmp_path / "one.onnx", ["b", "s"]), ["--size", "32x48", "--box-format", "xyxy"]
+    path, flags = save_any_size(model, tmp_path / "one.onnx", ["b", "s"]), ["--size", "32x48", "--box-format", "xyxy"]
 
     assert read_configs(export(path, tmp_path / "models", *flags))["one_tensor"].input[0].dims == [3, 32, 48]
     assert "takes only this one" in capsys.readouterr().err

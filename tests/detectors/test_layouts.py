@@ -39,6 +39,7 @@ UNDERSTOOD = {
 }
 ASKED = {
     "no class count": (columns(7), {}, "", "give --class-names or --num-classes"),
+    "keypoints that are no count": (columns(9), THREE | {"kpt_shape": ["x"]}, "", "kpt_shape is ['x']"),
     "undeclared extras": (columns(9), THREE, "", "--extra-channels"),
     "an angle channel": (columns(8), {}, "--num-classes 3", "3 classes and 0 extra channels do not fit"),
     "oriented": (columns(8), THREE | {"task": "obb"}, "--extra-channels 1", "its task is 'obb'"),
@@ -107,6 +108,14 @@ def test_flags_that_do_not_fit_are_refused(input_shape, flags, cause, tmp_path, 
     assert run("export", path, "--out", tmp_path / "models", *flags.split()) == 1
 
     assert cause in capsys.readouterr().err
+
+
+def test_an_output_with_the_name_of_a_detection_tensor_is_refused(tmp_path, capsys):
+    outputs = columns(7) | {"detection_scores": np.zeros((1, 4, 8, 8))}
+    path = save_constant_graph(tmp_path / "model.onnx", outputs, metadata=THREE)
+
+    assert run("export", path, "--out", tmp_path / "out") == 1
+    assert "'detection_scores' has the name of one that NMS adds" in capsys.readouterr().err
 
 
 def test_metadata_gives_the_size_and_the_class_names(tmp_path):

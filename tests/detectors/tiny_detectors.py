@@ -10,6 +10,7 @@ from torch import nn
 
 HEIGHT, WIDTH, STRIDE = 64, 96, 8
 BOXES, CLASSES = HEIGHT * WIDTH // STRIDE**2, 3
+FREE_AXES = {0: "batch", 2: "height", 3: "width"}
 PLUGIN_OUTPUTS = {"num_dets": np.int32, "boxes": np.float32, "scores": np.float32, "det_classes": np.int32}
 
 
@@ -33,6 +34,21 @@ class TinyHead(nn.Module):
     def forward(self, images):
         offsets, sizes, logits, extras = self.layers(images).flatten(2).transpose(1, 2).split(self.split, 2)
         return self.finish(self.cells + offsets * 4, sizes.sigmoid() * 40 + 4, logits + self.priors, extras)
+
+
+class AnySize(nn.Module):
+    """`finish(boxes, scores, maps)` arranges the outputs."""
+
+    def __init__(self, finish):
+        super().__init__()
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            self.finish, self.layer = finish, nn.Conv2d(3, 7, 8, 8).requires_grad_(False)
+
+    def forward(self, images):
+        maps = self.layer(images)
+        rows = (4 * maps).sigmoid().flatten(2).transpose(1, 2)
+        return self.finish(corners(64 * rows[..., :2], 16 * rows[..., 2:4]), rows[..., 4:], maps)
 
 
 def corners(centres, sizes):
@@ -64,6 +80,14 @@ def save(model, path, outputs=("output0",), *, batch=None, example=None, metadat
     graph = onnx.load(path)
     helper.set_model_props(graph, {key: str(value) for key, value in (metadata or {}).items()})
     onnx.save(graph, path)
+    return path
+
+
+def save_any_size(model, path, outputs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        names = {"input_names": ["pixels"], "output_names": outputs, "dynamic_axes": {"pixels": FREE_AXES}}
+        torch.onnx.export(model, (torch.zeros(1, 3, 32, 48),), path, dynamo=False, **names)
     return path
 
 

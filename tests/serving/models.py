@@ -4,9 +4,9 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from boxsieve.serving.config_text import parameter_text, write_model
+from boxsieve.serving.config_text import write_model
 from boxsieve.serving.metrics import Totals
-from boxsieve.serving.model_config import ModelConfig, TensorConfig
+from boxsieve.serving.model_config import ModelConfig
 from boxsieve.serving.operator_config import operator_config
 from boxsieve.serving.operator_step import OperatorStep
 from tests.serving.live import PATIENCE, wait_for
@@ -14,16 +14,7 @@ from tests.serving.live import PATIENCE, wait_for
 
 def build_step(config, device_id=None, totals=None, warn=print):
     """Load an operator model in this process."""
-    inputs, outputs = (
-        {
-            each["name"]: TensorConfig(each["data_type"], tuple(each["dims"]), bool(each.get("optional")))
-            for each in side
-        }
-        for side in (config["input"], config["output"])
-    )
-    parameters = {name: parameter_text(value) for name, value in config["parameters"].items()}
-    model_config = ModelConfig(config["name"], parameters, inputs, outputs, device_id=device_id)
-    return OperatorStep(model_config, totals or Totals(), warn)
+    return OperatorStep(ModelConfig.from_fields(config, device_id), totals or Totals(), warn)
 
 
 def always_batching(config, size):

@@ -7,12 +7,14 @@ import numpy as np
 
 from boxsieve.detectors.graphs import Tensor
 from boxsieve.detectors.pipeline import NMS, PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
+from boxsieve.detectors.step_limits import raised_limits
 from boxsieve.serving import preprocess
 from boxsieve.serving.operator_config import operator_config
 from boxsieve.serving.scheduling import QUEUE_TIMEOUT_SECONDS, scheduling
 
 Target = Literal["cpu", "tensorrt"]
 Config = dict[str, Any]
+Dims = tuple[int, ...]
 
 _ON_CPU = {"instance_group": [{"count": 1, "kind": "KIND_CPU"}]}
 _ON_GPU = {"instance_group": [{"count": 1, "kind": "KIND_GPU"}]}
@@ -22,11 +24,16 @@ _TIMEOUT_SECONDS = {"tensorrt": QUEUE_TIMEOUT_SECONDS, "cpu": 600}  # a photo ca
 
 def model_configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
     models = {PREPROCESS: _preprocess_config(pipeline, f"{name}_{PREPROCESS}")}
+    largest = _output_dims(PREPROCESS, models[PREPROCESS])
     for step in pipeline.steps:
         if isinstance(step, GraphStep):
-            models[step.name] = _graph_config(step, f"{name}_{step.name}", pipeline.max_batch_size, target)
+            config = _graph_config(step, f"{name}_{step.name}", pipeline.max_batch_size, target)
+            largest |= _output_dims(step.name, config, step.largest_outputs)
         else:
-            models[step.name] = _operator_config(step, f"{name}_{step.name}", pipeline.max_batch_size, target)
+            config = _operator_config(step, f"{name}_{step.name}", pipeline.max_batch_size, target)
+            config["parameters"] |= raised_limits(config, {key: largest[each] for key, each in step.sources.items()})
+            largest |= _output_dims(step.name, config)
+        models[step.name] = config
 
     twin_wiring = {step.name: dict(step.sources) for step in pipeline.steps}
     wiring = {PREPROCESS: {preprocess.INPUT: preprocess.INPUT}, **twin_wiring}
@@ -36,6 +43,11 @@ def model_configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]
     if pipeline.class_names is not None:
         photo["parameters"] = twin["parameters"] = {"class_names": list(pipeline.class_names)}
     return [photo, twin, *models.values()]
+
+
+def _output_dims(step: str, config: Config, known: Mapping[str, Dims] | None = None) -> dict[str, Dims]:
+    declared = {each["name"]: tuple(each["dims"]) for each in config["output"]}
+    return {f"{step}.{name}": dims for name, dims in (known or declared).items()}
 
 
 def _preprocess_config(pipeline: Pipeline, name: str) -> Config:

@@ -129,8 +129,9 @@ class OwnGraph:
     def batch_first(self, name: str, value: np.ndarray) -> Tensor:
         if value.ndim < 2 or len(value) != self.sample_batch:
             raise self.error(
-                f"expected {original_name(name)!r} to have a batch axis and at least one more, "
-                f"but for {self.sample_batch} image(s) its shape is {list(value.shape)}"
+                f"expected {original_name(name)!r} to have a batch axis and at least one more, as Triton needs, "
+                f"but for {self.sample_batch} image(s) its shape is {list(value.shape)}: "
+                "give one value per image the shape [N,1]"
             )
         return Tensor(name, value.dtype, value.shape[1:])
 
@@ -152,7 +153,8 @@ class OwnGraph:
             part = accept_smaller_batches(part, batch)
         cast_bytes_first(part)
         ranges = {key: [run[key].shape[1:] for run in feeds] for key in feeds[0]} if self.options.size_range else None
-        return GraphStep(name, part, sources, ranges)
+        largest = results[-1 if self.options.size_range else 0]
+        return GraphStep(name, part, sources, ranges, {key: value.shape[1:] for key, value in largest.items()})
 
     def network(self, outputs: Sequence[Tensor]) -> GraphStep:
         """Call this before `notes`."""

@@ -23,6 +23,7 @@ class GraphStep(NamedTuple):
     sources: Mapping[str, str]  # for each input
     # Each input's dims on the smallest, the usual and the largest canvas, where the graph has free sizes.
     ranges: Mapping[str, Sequence[tuple[int, ...]]] | None = None
+    largest_outputs: Mapping[str, tuple[int, ...]] | None = None  # likewise: dims on the largest canvas asked for
 
 
 class OperatorStep(NamedTuple):

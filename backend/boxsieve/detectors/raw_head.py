@@ -44,6 +44,8 @@ def raw_head_pipeline(own: OwnGraph) -> Pipeline:
     outputs = tensors_of(NMS, *DETECTIONS)
     if head.extras:
         outputs |= tensors_of(NMS, "detection_extras")
+    if clashes := sorted(outputs.keys() & others.keys()):
+        raise own.error(f"its output {clashes[0]!r} has the name of one that NMS adds: rename it")
     outputs = {name: f"network.{tensor.name}" for name, tensor in others.items()} | outputs
     return Pipeline(
         own.canvas,
@@ -123,6 +125,8 @@ class _Reader:
         if self.options.extra_channels is not None:
             extra_counts = {self.options.extra_channels}
         elif isinstance(keypoints := metadata.get("kpt_shape"), list):
+            if not all(isinstance(size, int) for size in keypoints):
+                raise self._misfit(f"its metadata's kpt_shape is {keypoints}: give the count as --extra-channels")
             extra_counts = {int(np.prod(keypoints))}
         else:  # a segmentation head has one coefficient for each mask prototype
             extra_counts = {0, *(tensor.dims[0] for tensor in others if len(tensor.dims) == 3)}

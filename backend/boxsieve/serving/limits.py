@@ -44,23 +44,28 @@ class OperatorLimits(NamedTuple):
     def from_config(cls, config: ModelConfig) -> "OperatorLimits":
         return cls(**_read(config, cls._field_defaults))
 
+    @classmethod
+    def needed_by(cls, job: Job, layout: Layout) -> "OperatorLimits":
+        """Return the lowest limits that admit a call."""
+        return cls(
+            boxes=sum(level.rows for level in job.levels),
+            classes=max(level.classes for level in job.levels),
+            scores=sum(level.rows * level.classes for level in job.levels),
+            # An axis counts even where another is empty, so that no size is without a bound.
+            output_values=sum(math.prod(filter(None, shape[1:])) for shape in output_shapes(layout, job.images)),
+            comparisons=job.images * worst_case_comparisons(job, layout),
+        )
+
     def check(self, job: Job, layout: Layout) -> None:
         """Refuse a call by its shapes, before anything is allocated for it."""
-        levels = job.levels
-        view = levels[0].scores or levels[0].boxes
+        view = job.levels[0].scores or job.levels[0].boxes
         tensor = view.operand.name if view else "inputs"
-        subject = f"{tensor}: an image has"
-        _check(subject, sum(level.rows for level in levels), "boxes", "boxes", self.boxes)
-        _check(subject, max(level.classes for level in levels), "classes", "classes", self.classes)
-        _check(subject, sum(level.rows * level.classes for level in levels), "scores", "scores", self.scores)
-        self.check_outputs(subject, job, layout)
-        comparisons = job.images * worst_case_comparisons(job, layout)
-        _check(f"{tensor}: at worst the request has", comparisons, "comparisons", "comparisons", self.comparisons)
+        for name, count, limit in zip(self._fields, self.needed_by(job, layout), self, strict=True):
+            subject = "at worst the request has" if name == "comparisons" else "an image has"
+            _check(f"{tensor}: {subject}", count, name.replace("_", " "), name, limit)
 
     def check_outputs(self, subject: str, job: Job, layout: Layout) -> None:
-        # An axis counts even where another is empty, so that no size is without a bound.
-        values = sum(math.prod(filter(None, shape[1:])) for shape in output_shapes(layout, job.images))
-        _check(subject, values, "output values", "output_values", self.output_values)
+        _check(subject, self.needed_by(job, layout).output_values, "output values", "output_values", self.output_values)
 
 
 def worst_case_comparisons(job: Job, layout: Layout) -> int:

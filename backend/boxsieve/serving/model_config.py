@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from boxsieve.serving.config_text import parameter_text
+
 # Triton's Python backend reads these itself.
 _TRITON_PARAMETERS = frozenset({"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH"})
 _REQUIRED: Any = object()
@@ -54,6 +56,15 @@ class ModelConfig:
             device_id=int(arguments["model_instance_device_id"]) if on_gpu else None,
         )
 
+    @classmethod
+    def from_fields(cls, config: Mapping[str, Any], device_id: int | None = None) -> "ModelConfig":
+        """Build one from the plain data that `config_text.render` writes."""
+        parameters = {name: parameter_text(value) for name, value in config["parameters"].items()}
+        inputs, outputs = _tensors(config["input"]), _tensors(config["output"])
+        return cls(
+            config["name"], parameters, inputs, outputs, max_batch_size=config["max_batch_size"], device_id=device_id
+        )
+
     @property
     def version_folder(self) -> Path:
         return self.folder / self.version
@@ -88,7 +99,7 @@ class ModelConfig:
 
 def _tensors(entries: list[dict[str, Any]]) -> dict[str, TensorConfig]:
     return {
-        entry["name"]: TensorConfig(entry["data_type"], tuple(map(int, entry["dims"])), entry.get("optional", False))
+        entry["name"]: TensorConfig(entry["data_type"], tuple(map(int, entry["dims"])), bool(entry.get("optional")))
         for entry in entries
     }
 

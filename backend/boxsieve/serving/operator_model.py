@@ -9,6 +9,7 @@ import numpy as np
 
 from boxsieve.core.engine import Array, Space
 from boxsieve.core.job import Job, Layout, Limit
+from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops import OPERATORS
 from boxsieve.ops.operator import Call, Operator
 from boxsieve.serving.limits import OperatorLimits
@@ -89,6 +90,15 @@ class OperatorModel:
             raise ValueError(f"parameter '{limit}': expected it to apply, but an IoU threshold of 0 turns it off")
         self._limits.check_outputs(f"parameter '{limit or 'operator'}': even a tiny image has", job, call.plan.layout)
         return call
+
+    def limits_needed(self, shapes: Mapping[str, tuple[int, ...]]) -> OperatorLimits:
+        """Check inputs of these shapes against the operator, without allocating them."""
+        tensors = {
+            name: np.broadcast_to(np.ones((), _INPUT_TYPES[self._config.inputs[name].data_type]), shape)
+            for name, shape in shapes.items()
+        }
+        plan = self._operator.prepare(self._arguments(tensors, NUMPY), space=NUMPY).plan
+        return OperatorLimits.needed_by(plan.job, plan.layout)
 
     def _in_served_terms(self, refusal: str) -> str:
         """The operator may blame a keyword for not fitting the arrays, but a client can only change those."""
