@@ -18,7 +18,7 @@ _FIRST_WORKSPACE = 1 << 20
 _LARGEST_IDLE_WORKSPACE = 64 << 20
 # Work is counted in scores read. A row may become a candidate, which costs hundreds of times more.
 _WORK_PER_ROW = 400
-_WORK_PER_THREAD = 1_500_000  # below this, waking a thread costs more than it saves
+_WORK_PER_THREAD = 2_500_000  # below this, waking a thread costs more than it saves
 # `addressof(first_byte(buffer))` is the cheapest way to the address of a writable, contiguous, non-empty buffer.
 first_byte: Callable[[Any], c_char] = c_char.from_buffer
 _compiling = threading.Lock()
