@@ -15,7 +15,7 @@ from tests.serving.live import Client
 
 def main():
     with tempfile.TemporaryDirectory() as repository:
-        write_model(Path(repository), operator_config(MODEL, MODEL))
+        write_model(Path(repository), operator_config(MODEL, MODEL, instances=1))
         server = Server([repository], triton_arguments=["--model-control-mode=explicit"])
         with server, Client(server.grpc_url) as client:
             free_before = cupy.cuda.runtime.memGetInfo()[0]

@@ -1,6 +1,7 @@
 """Talking to a live Triton, and looking at its processes."""
 
 import contextlib
+import re
 import time
 from concurrent.futures import Future
 from pathlib import Path
@@ -65,9 +66,12 @@ def processes(group):
     return found
 
 
-def model_process(server, model):
-    (pid,) = (pid for pid, words in processes(server.pid).items() if f"{model}_0_0" in words)
-    return pid
+def model_processes(server, model):
+    """Return the process id of each of its instances."""
+    instance = re.compile(rf"{model}_0_\d+")
+    pids = [pid for pid, words in processes(server.pid).items() if any(map(instance.fullmatch, words))]
+    assert pids
+    return pids
 
 
 def memory_bytes(pid, field):

@@ -11,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 from boxsieve.serving.operator_config import operator_config
 from boxsieve.serving.scheduling import MAX_BATCH_SIZE, QUEUE_SIZE, scheduling
-from tests.serving.live import assert_same, memory_bytes, metric, model_process, wait_for
+from tests.serving.live import assert_same, memory_bytes, metric, model_processes, wait_for
 from tests.serving.models import Gate, always_batching
 from tests.serving.traffic import MODELS, expected_answer, malformed_request, random_request, separate_boxes
 
@@ -20,13 +20,13 @@ REFUSED = "StatusCode.INVALID_ARGUMENT"
 
 
 @contextlib.contextmanager
-def memory_cap(pid, headroom):
-    before = resource.prlimit(pid, resource.RLIMIT_DATA)
-    resource.prlimit(pid, resource.RLIMIT_DATA, (memory_bytes(pid, "VmData") + headroom, before[1]))
-    try:
+def memory_cap(server, model, headroom):
+    with contextlib.ExitStack() as restore:
+        for pid in model_processes(server, model):
+            before = resource.prlimit(pid, resource.RLIMIT_DATA)
+            restore.callback(resource.prlimit, pid, resource.RLIMIT_DATA, before)
+            resource.prlimit(pid, resource.RLIMIT_DATA, (memory_bytes(pid, "VmData") + headroom, before[1]))
         yield
-    finally:
-        resource.prlimit(pid, resource.RLIMIT_DATA, before)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -94,7 +94,7 @@ def test_a_bad_request_parameter_is_named(client, parameters):
 )
 def test_a_request_over_a_limit_is_refused_in_little_memory(server, client, model, shapes, limit):
     tensors = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
-    with memory_cap(model_process(server, model), 32 << 20):
+    with memory_cap(server, model, 32 << 20):
         refusal = client.send(model, tensors).exception()
     assert refusal.status() == REFUSED
     assert limit in refusal.message()
@@ -105,7 +105,7 @@ def test_running_out_of_memory_fails_one_request_of_the_batch(server, client, lo
     model = load(always_batching(operator_config("starved", "box_with_nms_limit", parameters), 2))
     small = {"scores": np.float32([[[0.1, 0.9]]]), "boxes": np.float32([[[0, 0, 9, 9]]])}
     large = {"scores": np.ones((1, 2000, 1000), np.float32), "boxes": np.tile(small["boxes"], (1, 2000, 1))}
-    with memory_cap(model_process(server, model), 32 << 20):
+    with memory_cap(server, model, 32 << 20):
         failing, innocent = client.send(model, large), client.send(model, small)
         assert failing.exception().status() == "StatusCode.INTERNAL"
         assert "MemoryError" in failing.exception().message()
@@ -145,7 +145,7 @@ def test_requests_that_wait_too_long_are_shed(server, client, repository, load):
 
 
 def test_two_instances_share_the_load_and_the_metrics(server, client, load):
-    model = load(operator_config("twins", "efficient_nms") | {"instance_group": [{"count": 2}]})
+    model = load(operator_config("twins", "efficient_nms", instances=2))
     answers = [client.send(model, ONE_BOX) for _ in range(50)]
     assert all(answer.result()["num_detections"] == 1 for answer in answers)
     wait_for(lambda: metric(server.metrics_url, "boxsieve_images_total", model) == 50)

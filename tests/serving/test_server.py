@@ -104,7 +104,7 @@ def test_triton_stops_when_its_launcher_is_killed(one_model, tmp_path_factory, m
 def test_a_killed_process_ends_the_server_so_that_a_supervisor_restarts_it(one_model, victim, capfd):
     with launch([*SERVE, one_model, *FREE_PORTS, "--triton-args=--exit-timeout-secs=1"]) as launched:
         launched.addresses()
-        (model,) = processes(launched.triton).keys() - {launched.triton}
+        model, *_ = processes(launched.triton).keys() - {launched.triton}
         os.kill(model if victim == "model" else launched.triton, signal.SIGKILL)
         assert launched.process.wait(PATIENCE) == 1
     cause = f"a model's process ({model}) ended with 'Killed'" if victim == "model" else "Triton exited with status -9"
@@ -115,7 +115,7 @@ def test_a_killed_process_ends_the_server_so_that_a_supervisor_restarts_it(one_m
 @pytest.mark.parametrize("model", ["gated", "chain"])
 def test_sigterm_answers_the_requests_in_flight(one_model, model):
     config = operator_config("gated", "efficient_nms", {"max_output_boxes": 2}, max_batch_size=32)
-    gate, tensors = Gate(one_model, config | scheduling(timeout_seconds=PATIENCE)), separate_boxes([0.9, 0.8])
+    gate, tensors = Gate(one_model, config | scheduling(PATIENCE, instances=1)), separate_boxes([0.9, 0.8])
     if model == "chain":
         write_model(one_model, two_step_ensemble("chain", "gated", "nms"))
         tensors["second_scores"] = np.ones((1, 2, 1), np.float32)

@@ -10,6 +10,7 @@ import numpy as np
 from boxsieve.bench import inputs
 from boxsieve.serving.config_text import write_model
 from boxsieve.serving.operator_config import operator_config
+from boxsieve.serving.scheduling import INSTANCES
 
 Config = dict[str, Any]
 BOXSIEVE, NOTHING, TORCHVISION = "boxsieve", "nothing", "torchvision"
@@ -33,26 +34,26 @@ def write_repository(scenario: Scenario, folder: Path) -> None:
             shutil.copy(Path(__file__).with_name("baseline_model.py"), model / "1" / "model.py")
 
 
-def _operator(name: str, operator: str, parameters: Mapping[str, Any], sent: Collection[str]) -> Config:
+def _operator(name: str, operator: str, parameters: Mapping[str, Any], sent: Collection[str], instances: int) -> Config:
     """perf_analyzer cannot use shared memory on a model with optional inputs, so those not sent are left out."""
-    config = operator_config(name, operator, parameters)
+    config = operator_config(name, operator, parameters, instances=instances)
     return config | {"input": [tensor for tensor in config["input"] if tensor["name"] in sent]}
 
 
 def _python(like: Config, name: str, job: str) -> Config:
     config = like | {"name": name, "backend": "python", "parameters": {"job": job}}
-    return config | {"instance_group": [{"kind": "KIND_CPU"}]}
+    return config | {"instance_group": [{"count": INSTANCES, "kind": "KIND_CPU"}]}
 
 
 def _comparison(name: str, operator: str, parameters: Mapping[str, Any], request: Callable[..., Any]) -> Scenario:
-    shipped = _operator(BOXSIEVE, operator, parameters, request(0))
+    shipped = _operator(BOXSIEVE, operator, parameters, request(0), INSTANCES)
     batching = shipped["dynamic_batching"]
     schedules: dict[str, Config] = {
         "unbatched": {"dynamic_batching": None},
         "delay_2ms": {"dynamic_batching": batching | {"max_queue_delay_microseconds": 2000}},
         "batch_4": {"max_batch_size": 4},
         "unbounded_queue": {"dynamic_batching": batching | {"default_queue_policy": None}},
-        "two_instances": {"instance_group": [{"count": 2}]},
+        "one_instance": {"instance_group": [{"count": 1}]},
     }
     configs = [
         shipped,
@@ -77,10 +78,10 @@ def _ensemble_request(seed: int) -> dict[str, np.ndarray]:
 
 
 def _ensemble() -> Scenario:
-    """Caffe2's box head: decode every class's box, then NMS."""
+    """Caffe2's box head: decode every class's box, then NMS. Each step has one instance, as in an exported ensemble."""
     decoding = {"weights": [10, 10, 5, 5], "legacy_plus_one": False}
-    decode = _operator("decode", "bbox_transform", decoding, ("rois", "deltas", "im_info"))
-    nms = _operator("nms", "box_with_nms_limit", _BOX_HEAD, ("scores", "boxes"))
+    decode = _operator("decode", "bbox_transform", decoding, ("rois", "deltas", "im_info"), 1)
+    nms = _operator("nms", "box_with_nms_limit", _BOX_HEAD, ("scores", "boxes"), 1)
 
     def step(model: Config) -> Config:
         input_map, output_map = (

@@ -85,6 +85,7 @@ def _operator_config(step: OperatorStep, name: str, max_batch_size: int, target:
         ignore_request_parameters=step.name != NMS,
         input_dims=step.input_dims,
         max_batch_size=max_batch_size,
+        instances=1,  # a second would hold GPU memory only to wait for the network
     )
     return config if target == "tensorrt" else config | _ON_CPU
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from boxsieve.ops import OPERATORS
-from boxsieve.serving.scheduling import MAX_BATCH_SIZE, scheduling
+from boxsieve.serving.scheduling import INSTANCES, MAX_BATCH_SIZE, scheduling
 from boxsieve.serving.tensors import FP16, SERVED, inputs_of
 
 
@@ -17,6 +17,7 @@ def operator_config(
     fp16_inputs: Collection[str] = (),
     input_dims: Mapping[str, Sequence[int]] | None = None,
     max_batch_size: int = MAX_BATCH_SIZE,
+    instances: int = INSTANCES,
 ) -> dict[str, Any]:
     """Return the config of a model called `name` that runs `operator`, on a GPU where Triton has one.
 
@@ -51,6 +52,6 @@ def operator_config(
             {"name": tensor.name, "data_type": tensor.data_type, "dims": tensor.dims}
             for tensor in SERVED[operator].outputs(keywords)
         ],
-        **scheduling(),
+        **scheduling(instances=instances),
         "parameters": {"operator": operator, **parameters, "FORCE_CPU_ONLY_INPUT_TENSORS": "no"},
     }
