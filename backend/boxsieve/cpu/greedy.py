@@ -31,13 +31,13 @@ def suppress_greedily(
     groups, chunk = new_groups(job, count, workspace), new_chunk(workspace)
     meetings = take(workspace, CHUNK * MOST_MEETINGS, MEETING)
     class_counts, class_limit = take_zeros(workspace, job.level.classes, np.int32), job.class_limit
-    bound, found = rule.bound, 0
+    bound, found, fullest_class = rule.bound, 0, 0
     for first in range(0, count, CHUNK):
         size, closed = min(CHUNK, count - first), 0
         for index in range(size):
             key = keys[first + index]
             chunk.rows[index], chunk.classes[index] = key_row(key, layout), key_class(key, layout)
-        if by_class and found >= class_limit:
+        if by_class and fullest_class >= class_limit:
             for index in range(size):
                 closed |= int64(class_counts[chunk.classes[index]] >= class_limit) << index
         remaining = decode_chunk(job, image, info, chunk, size) & ~closed
@@ -52,7 +52,7 @@ def suppress_greedily(
             if class_counts[chunk.classes[index]] < class_limit:
                 record_survivor(survivors + found, chunk, index, key_score(keys[first + index]), first + index)
                 class_counts[chunk.classes[index]] += 1
-                found += 1
+                found, fullest_class = found + 1, max(fullest_class, class_counts[chunk.classes[index]])
                 if found == job.image_limit:
                     return found
             if suppressing:
