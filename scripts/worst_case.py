@@ -74,9 +74,11 @@ def measure(make_boxes: Callable[[int, int], np.ndarray], classes: int, limit: i
     started = time.process_time()
     (answer,) = step.execute([request])
     seconds = time.process_time() - started
-    if isinstance(answer, Exception):
+    timed_out = isinstance(answer, ValueError) and "limit_seconds" in str(answer)
+    if isinstance(answer, Exception) and not timed_out:
         raise answer
-    return f"{rows:,} x {classes} | {limit:,} | {seconds:.2f} | {CPU_ENGINE.scratch_bytes / 1e6:,.0f}"
+    scratch = "refused" if timed_out else f"{CPU_ENGINE.scratch_bytes / 1e6:,.0f}"
+    return f"{rows:,} x {classes} | {limit:,} | {seconds:.2f} | {scratch}"
 
 
 if __name__ == "__main__":

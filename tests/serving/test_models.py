@@ -10,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 
 from boxsieve import padded
 from boxsieve.serving.config_text import render
-from boxsieve.serving.limits import OperatorLimits, PhotoLimits
+from boxsieve.serving.limits import SECONDS, OperatorLimits, PhotoLimits
 from boxsieve.serving.operator_config import operator_config
 from boxsieve.serving.probes import fetch
 from boxsieve.serving.shipped import OPERATOR_MODELS
@@ -160,3 +160,4 @@ def test_the_manual_names_every_metric_and_states_the_limits(server):
     assert set(re.findall(r"^\| `(boxsieve_\w+)` \|", manual, re.MULTILINE)) == set(published)
     for name, default in (PhotoLimits()._asdict() | OperatorLimits()._asdict()).items():
         assert f"| `limit_{name}` | {default:,} |" in manual
+    assert f"| `limit_seconds` | {SECONDS:g} |" in manual

@@ -162,3 +162,33 @@ def test_a_request_parameter_cannot_make_soft_nms_unbounded():
 )
 def test_real_detectors_are_within_the_default_limits(operator, parameters, shapes):
     assert ask(config_of(operator, parameters), shapes, {"score_threshold": 2})["num_detections"] == 0
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_operator_stops_at_its_time_limit(model):
+    step, rng = build_step(config_of(model, {"limit_seconds": 1e-9})), np.random.default_rng(0)
+    request = random_request(model, rng, images=2)
+    (answer,) = step.execute([Request(request.tensors, {"limit_seconds": 100})])
+    assert isinstance(answer, ValueError)
+    assert "limit_seconds of 1e-09" in str(answer)
+    assert expected_answer(request)  # the limit does not outlast the call
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_request_that_runs_out_of_time_midway_is_refused_alone(soft):
+    """Boxes around one centre all meet each other, and with areas that are denormal that takes minutes."""
+    parameters = {"soft_nms_enabled": soft, "nms": 1.0, "detections_per_im": 200_000, "legacy_plus_one": False}
+    limits = {"limit_comparisons": 10**15, "limit_seconds": 0.2}
+    step = build_step(config_of("box_with_nms_limit", parameters | limits | {"cls_agnostic_bbox_reg": True}))
+    boxes = np.float32([-1, -1, 1, 1]) * np.linspace(1e-20, 2e-20, 200_000, dtype=np.float32)[None, :, None]
+    slow = Request({"scores": np.ones((1, 200_000, 2), np.float32), "boxes": boxes}, {})
+    quick = Request({"scores": np.ones((1, 1, 2), np.float32), "boxes": np.float32([[[0, 0, 9, 9]]])}, {})
+    refusal, answer = step.execute([slow, quick])
+    assert "limit_seconds of 0.2" in str(refusal)
+    assert answer["num_detections"] == 1
+
+
+@pytest.mark.parametrize("seconds", [0, -1, "NaN", "soon"])
+def test_a_time_limit_must_be_a_positive_number(seconds):
+    with pytest.raises(ValueError, match="limit_seconds"):
+        build_step(config_of("efficient_nms", {"limit_seconds": seconds}))

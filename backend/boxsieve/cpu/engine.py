@@ -1,11 +1,13 @@
 """The CPU engine's Python side: workspaces, and spreading a batch over threads."""
 
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from ctypes import addressof, c_char
+from ctypes import CDLL, addressof, c_char, c_void_p, cast
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ _WORK_PER_THREAD = 2_500_000  # below this, waking a thread costs more than it s
 # `addressof(first_byte(buffer))` is the cheapest way to the address of a writable, contiguous, non-empty buffer.
 first_byte: Callable[[Any], c_char] = c_char.from_buffer
 _compiling = threading.Lock()
+_NO_DEADLINE = (0, 0)
 
 
 @functools.cache
@@ -32,11 +35,16 @@ def _entry() -> Callable[..., int]:
         return compile_entry()
 
 
+@functools.cache
+def _clock_address() -> int:
+    return cast(CDLL(None).clock_gettime, c_void_p).value or 0
+
+
 class Workspace:
     """Scratch memory that is kept between calls, since fresh pages would cost more than a small call does."""
 
     def __init__(self) -> None:
-        self.used = 0
+        self.used, self.deadline = 0, _NO_DEADLINE
         self._allocate(_FIRST_WORKSPACE)
 
     def _allocate(self, size: int) -> None:
@@ -47,7 +55,7 @@ class Workspace:
         address, rows = addressof(first_byte(table)), len(table) // ROW.itemsize
         while True:
             try:
-                used = _entry()(steps, address, rows, first, last, found, self.address, self.size)
+                used = _entry()(steps, address, rows, first, last, found, self.address, self.size, *self.deadline)
             except WorkspaceFull:
                 needed = int(np.frombuffer(self.memory, WORKSPACE, 1)["peak"][0]) - self.address
                 self._allocate(4 * needed)  # generous, since pages that stay untouched cost nothing
@@ -80,11 +88,20 @@ class CpuEngine:
 
     def __init__(self) -> None:
         self.threads = int(os.environ.get("BOXSIEVE_THREADS") or _usable_cores())
-        self.scratch_bytes = 0
+        self.scratch_bytes, self._deadline = 0, _NO_DEADLINE
         self._idle: list[Workspace] = []
         self._reset_pool()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset_pool)  # a child inherits no threads
+
+    @contextlib.contextmanager
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        """Calls that any thread starts meanwhile raise `TimeoutError` once this time is up. Linux only."""
+        self._deadline = _clock_address(), int(min(time.monotonic_ns() + seconds * 1e9, 2**62))
+        try:
+            yield
+        finally:
+            self._deadline = _NO_DEADLINE
 
     def run(self, plans: Sequence[Plan], table: bytearray) -> CpuSurvivors:
         return self._search(plans, table, SEARCH | PACK)
@@ -140,9 +157,11 @@ class CpuEngine:
 
     def _workspace(self) -> Workspace:
         try:
-            return self._idle.pop()
+            workspace = self._idle.pop()
         except IndexError:
-            return Workspace()
+            workspace = Workspace()
+        workspace.deadline = self._deadline
+        return workspace
 
     def _reset_pool(self) -> None:
         self._pool = ThreadPoolExecutor(_usable_cores(), thread_name_prefix="boxsieve")

@@ -31,12 +31,14 @@ class _CompileNotice(event.Listener):
 def compile_entry() -> Callable[..., int]:
     digest = source_digest()
 
-    def execute(steps: int, table: int, rows: int, first: int, last: int, found: int, start: int, size: int) -> int:
+    def execute(
+        steps: int, table: int, rows: int, first: int, last: int, found: int, start: int, size: int, clock: int, by: int
+    ) -> int:
         """Search the images from `first` to `last`, pack all, or both. Return the bytes of workspace used."""
         _ = digest  # puts it in the closure, which is part of the key of Numba's cache
         workspace = pointer(start, WORKSPACE)[0]
         workspace.top = workspace.peak = (start + 2 * ALIGNMENT - 1) & -ALIGNMENT
-        workspace.end = start + size
+        workspace.end, workspace.clock, workspace.deadline = start + size, clock, by
         row = image = 0
         while row < rows:
             levels, results = pointer(table, ROW) + row, pointer(found, FOUND) + image
@@ -50,7 +52,7 @@ def compile_entry() -> Callable[..., int]:
             row, image = row + job.levels, image + job.images
         return workspace.peak - start
 
-    signature = numba.int64(*[numba.int64] * 8)
+    signature = numba.int64(*[numba.int64] * 10)
     with event.install_listener("numba:compile", _CompileNotice()):
         try:
             return numba.njit(signature, cache=True, nogil=True, **OPTIONS)(execute)

@@ -10,6 +10,7 @@ from numba import int64
 from boxsieve.core.job import Grouping, Method
 from boxsieve.cpu.chunk import CHUNK, Image, decode_chunk, image_info, new_chunk, prefetch_boxes, slot
 from boxsieve.cpu.compiler import compiled, out_of_line
+from boxsieve.cpu.deadline import check_deadline
 from boxsieve.cpu.groups import find_groups, group_of, new_groups
 from boxsieve.cpu.kept import MEETING, MOST_MEETINGS, geometry, keep
 from boxsieve.cpu.keys import indexing, key_class, key_row, key_score
@@ -33,6 +34,7 @@ def suppress_greedily(
     class_counts, class_limit = take_zeros(workspace, job.level.classes, np.int32), job.class_limit
     bound, found, fullest_class = rule.bound, 0, 0
     for first in range(0, count, CHUNK):
+        check_deadline(workspace)
         size, closed = min(CHUNK, count - first), 0
         for index in range(size):
             key = keys[first + index]

@@ -8,6 +8,7 @@ from boxsieve.core.operand import DType
 from boxsieve.cpu.arithmetic import sigmoid
 from boxsieve.cpu.chunk import CHUNK, Chunk, Image, decode_chunk, image_info, new_chunk, slot
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
+from boxsieve.cpu.deadline import check_deadline
 from boxsieve.cpu.decode import OUTPUT_FIELDS
 from boxsieve.cpu.lanes import WIDTH, first_lane, splat
 from boxsieve.cpu.memory import Pointer, Record, pointer
@@ -184,6 +185,7 @@ def pack_every_box(job: Record, workspace: Record) -> None:
     chunk = new_chunk(workspace)
     _fill(counts, int64(0), int64(1))
     for number in range(job.images):
+        check_deadline(workspace)
         image, entry, count = Image(number, int64(0), int64(job.level.rows)), number, 0
         for row in range(image.rows):
             wanted = number

@@ -12,6 +12,7 @@ from boxsieve.core.job import Method, Shape
 from boxsieve.cpu.arithmetic import exp, maximum
 from boxsieve.cpu.chunk import CHUNK, Image, decode_chunk, image_info, new_chunk, slot
 from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.deadline import check_deadline
 from boxsieve.cpu.keys import INDEX_MASK, indexing, key_class, key_row, key_score, sort_keys
 from boxsieve.cpu.lanes import WIDTH, bits, is_nan, negative, splat, where
 from boxsieve.cpu.memory import Pointer, Record, lanes_at, lowest_bit, take
@@ -121,6 +122,7 @@ def _pick_from_class(job: Record, pool: Pool, survivors: Pointer, workspace: Rec
             front += 1
         if front == pool.size:
             break
+        check_deadline(workspace)
         best = _first_best(pool, front, spare)
         survivors[found] = pool.records[best]
         survivors[found].score = pool.scores[best]

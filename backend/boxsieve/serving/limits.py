@@ -12,6 +12,7 @@ from boxsieve.serving.model_config import ModelConfig
 _SORTING_COST = 100  # to select, sort and decode one candidate
 _SOFT_COST = 6
 _ROTATED_COST = 24
+SECONDS = 10.0  # of one call of the CPU engine
 
 
 class PhotoLimits(NamedTuple):
@@ -66,6 +67,13 @@ class OperatorLimits(NamedTuple):
 
     def check_outputs(self, subject: str, job: Job, layout: Layout) -> None:
         _check(subject, self.needed_by(job, layout).output_values, "output values", "output_values", self.output_values)
+
+
+def read_seconds(config: ModelConfig) -> float:
+    seconds = config.parameter("limit_seconds", float, SECONDS)
+    if not seconds > 0:
+        raise ValueError(f"parameter 'limit_seconds': expected a positive number, got {seconds}")
+    return seconds
 
 
 def worst_case_comparisons(job: Job, layout: Layout) -> int:

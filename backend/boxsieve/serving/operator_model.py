@@ -12,7 +12,7 @@ from boxsieve.core.job import Job, Layout, Limit
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops import OPERATORS
 from boxsieve.ops.operator import Call, Operator
-from boxsieve.serving.limits import OperatorLimits
+from boxsieve.serving.limits import OperatorLimits, read_seconds
 from boxsieve.serving.model_config import ModelConfig
 from boxsieve.serving.request_parameters import read_overrides
 from boxsieve.serving.step import Request
@@ -40,7 +40,7 @@ class OperatorModel:
         if name not in SERVED:
             raise ValueError(f"parameter 'operator': expected preprocess, onnx, {', '.join(SERVED)}; got {name!r}")
         self._config, self._operator, self._served = config, OPERATORS[name], SERVED[name]
-        self._limits = OperatorLimits.from_config(config)
+        self._limits, self.limit_seconds = OperatorLimits.from_config(config), read_seconds(config)
         self._limited = _LimitedOperator(self._operator, self._limits)
         self._ignores_request_parameters = config.parameter("ignore_request_parameters", bool, False)
         self._constants = {

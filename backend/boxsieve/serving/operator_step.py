@@ -14,6 +14,7 @@ import numpy as np
 
 from boxsieve.core.engine import Array, Space
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.cpu.engine import CPU_ENGINE
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops.operator import Call, run_together
 from boxsieve.serving.metrics import Totals
@@ -27,7 +28,7 @@ class OperatorStep:
 
     def __init__(self, config: ModelConfig, totals: Totals, warn: Callable[[str], None]) -> None:
         self._model, self._totals = OperatorModel(config), totals
-        self._output_names = tuple(config.outputs)
+        self._output_names, self._seconds = tuple(config.outputs), self._model.limit_seconds
         self._device_id, self._gpu = config.device_id, _assigned_gpu(config, warn)
         with _one_process_at_a_time():
             for space in filter(None, (NUMPY, self._gpu)):
@@ -69,14 +70,18 @@ class OperatorStep:
 
     def _answer(self, calls: list[Call]) -> list[Answer]:
         try:
-            results = _run(calls, self._totals)
+            with CPU_ENGINE.time_limit(self._seconds):
+                results = _run(calls, self._totals)
             return [self._outputs(call, result) for call, result in zip(calls, results, strict=True)]
+        except TimeoutError:
+            if len(calls) == 1:
+                return [ValueError(f"the request took longer than this model's limit_seconds of {self._seconds:g}")]
         except Exception as error:
             if len(calls) == 1:
                 failure = BoxsieveError(f"the engine failed: {type(error).__name__}: {error}")
                 failure.__cause__ = error
                 return [failure]
-        # The batch may have been too large for memory, or one request may be at fault.
+        # The batch may have been too large for memory or time, or one request may be at fault.
         return [answer for call in calls for answer in self._answer([call])]
 
     def _outputs(self, call: Call, result: Any) -> Answer:
