@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 Row = Mapping[str, Any]
 
@@ -76,7 +77,8 @@ def speed_chart(rows: Sequence[Row], path: Path) -> None:
     axes.set_yticks(range(len(rows)), [f"{row['operator']}: {row['input']}" for row in rows])
     axes.set(xscale="log", xlabel="times faster than the peer", ylim=(len(rows) - 0.4, -0.6))
     axes.margins(x=0.1)
-    axes.legend(loc="lower right")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    figure.legend(loc="outside upper right", ncols=4)
     figure.savefig(path, dpi=100)
 
 
@@ -92,6 +94,9 @@ def serving_chart(rows: Sequence[Row], path: Path) -> None:
             style = "o-" if transport == "gRPC" else "s--"
             (legend[f"{model}, {transport}"],) = axes.plot(xs, ys, style, color=f"C{models.index(model)}")
         axes.set(title=name, xlabel="requests per second", ylabel="p99 latency, ms", xscale="log", yscale="log")
-        axes.tick_params(axis="x", which="minor", labelbottom=False)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+        axes.tick_params(which="minor", labelbottom=False, labelleft=False)
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3)
     figure.savefig(path, dpi=100)
