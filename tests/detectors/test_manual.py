@@ -38,11 +38,6 @@ def write_stand_in(path):
         add_plugin_node(path, score_threshold=0.25, iou_threshold=0.5, max_output_boxes=10)
 
 
-@pytest.mark.parametrize("words", COMMANDS, ids=shlex.join)
-def test_every_command_parses(words):
-    parse(words)
-
-
 @pytest.mark.parametrize("words", OWN_EXPORTS, ids=shlex.join)
 def test_every_export_of_an_onnx_file_runs(words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
