@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from boxsieve.serving.metrics import Totals
 from boxsieve.serving.operator_config import operator_config
 from boxsieve.serving.step import Request
 from boxsieve.serving.stock_models import STOCK_PARAMETERS
@@ -179,12 +180,14 @@ def test_a_request_that_runs_out_of_time_midway_is_refused_alone(soft):
     """Boxes around one centre all meet each other, and with areas that are denormal that takes minutes."""
     parameters = {"soft_nms_enabled": soft, "nms": 1.0, "detections_per_im": 200_000, "legacy_plus_one": False}
     limits = {"limit_comparisons": 10**15, "limit_seconds": 0.2}
-    step = build_step(config_of("box_with_nms_limit", parameters | limits | {"cls_agnostic_bbox_reg": True}))
+    config, totals = config_of("box_with_nms_limit", parameters | limits | {"cls_agnostic_bbox_reg": True}), Totals()
+    step = build_step(config, totals=totals)
     boxes = np.float32([-1, -1, 1, 1]) * np.linspace(1e-20, 2e-20, 200_000, dtype=np.float32)[None, :, None]
     slow = Request({"scores": np.ones((1, 200_000, 2), np.float32), "boxes": boxes}, {})
     quick = Request({"scores": np.ones((1, 1, 2), np.float32), "boxes": np.float32([[[0, 0, 9, 9]]])}, {})
     refusal, answer = step.execute([slow, quick])
     assert "limit_seconds of 0.2" in str(refusal)
+    assert totals.engine_seconds >= 0.2
     assert answer["num_detections"] == 1
 
 

@@ -114,7 +114,7 @@ def _run(calls: Sequence[Call], totals: Totals) -> list[Any]:
     finally:
         if not space.is_host:  # Triton reuses the inputs' memory as soon as it has the answers
             space.synchronize()  # type: ignore[attr-defined]
-    totals.engine_seconds += time.perf_counter() - started
+        totals.engine_seconds += time.perf_counter() - started  # a call that fails kept the instance busy too
     totals.engine_calls += 1
     totals.images += sum(call.plan.job.images for call in calls)
     if survivors is not None:
