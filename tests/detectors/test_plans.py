@@ -81,6 +81,7 @@ def test_the_script_says_where_to_find_trtexec(yolo_file, run_script, tmp_path):
 
 def test_without_tensorrt_the_error_says_how_to_get_it(yolo_file, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
 
     assert run("export", yolo_file, "--out", tmp_path / "models", "--target", "tensorrt") == 1
 

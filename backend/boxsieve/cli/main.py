@@ -11,6 +11,7 @@ from boxsieve.core.errors import BoxsieveError
 COMMANDS = {
     "demo": "export a detector, start Triton, and detect and draw objects in photos",
     "export": "write a Triton model repository for a detector",
+    "build": "build the TensorRT plans of an export, for this machine",
     "serve": "run Triton in the foreground",
     "detect": "send photos to a running server",
     "check": "show devices and versions, and compare the GPU's results with the CPU's",
