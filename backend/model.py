@@ -6,7 +6,7 @@ from typing import Any
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         # Imported here because Triton also loads this file in a short-lived process, to complete the config.
-        from boxsieve.serving.instance import Instance
+        from boxsieve.backend.instance import Instance
 
         self._instance = Instance(arguments)
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 from tests.serving.live import Client, memory_bytes, processes
 from tests.serving.traffic import MODELS, Request, expected_answer, malformed_request, random_request
 

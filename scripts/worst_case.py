@@ -14,9 +14,9 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from boxsieve.configs.operator_config import operator_config
 from boxsieve.cpu.engine import CPU_ENGINE
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.step import Request
+from boxsieve.steps.step import Request
 from tests.serving.models import build_step
 
 GAUSSIAN = {"soft_nms_enabled": True, "soft_nms_method": "gaussian", "soft_nms_min_score_thres": 0}

@@ -6,9 +6,9 @@ from pathlib import Path
 import cupy
 
 from boxsieve.bench import workloads
-from boxsieve.serving.config_text import write_model
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.server import Server
+from boxsieve.configs.config_text import write_model
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.launcher.server import Server
 from tests.cuda.test_live_triton import MODEL, ask_through_shared_memory, in_gpu_memory
 from tests.serving.live import Client
 

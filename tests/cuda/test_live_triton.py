@@ -10,9 +10,9 @@ from tritonclient import grpc
 
 from boxsieve import padded
 from boxsieve.bench import workloads
-from boxsieve.serving.config_text import write_model
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.server import Server
+from boxsieve.configs.config_text import write_model
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.launcher.server import Server
 from tests.devices import gpu_device
 from tests.serving.live import Client, assert_same, metric, wait_for
 

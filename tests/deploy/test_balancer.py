@@ -16,11 +16,11 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 import boxsieve
-from boxsieve.serving.config_text import write_model
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.probes import fetch
-from boxsieve.serving.scheduling import scheduling
-from boxsieve.serving.server import Server
+from boxsieve.configs.config_text import write_model
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.configs.scheduling import scheduling
+from boxsieve.launcher.probes import fetch
+from boxsieve.launcher.server import Server
 from tests.deploy import tools
 from tests.serving.live import PATIENCE, Client, metric, wait_for
 from tests.serving.models import Gate

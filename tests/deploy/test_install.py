@@ -102,7 +102,7 @@ def test_serve_answers_from_an_install_outside_the_checkout(installed, tmp_path)
 
     assert (answer["detection_indices"][0, :3].tolist(), process.returncode) == ([2, 0, -1], 0)
     # Only a model imports this module, so its bytecode shows which boxsieve the model's process ran.
-    assert list(installed.parent.glob("lib/*/site-packages/boxsieve/serving/__pycache__/instance.*"))
+    assert list(installed.parent.glob("lib/*/site-packages/boxsieve/backend/__pycache__/instance.*"))
 
 
 def test_the_demo_runs_from_an_install_outside_the_checkout(installed, tmp_path):

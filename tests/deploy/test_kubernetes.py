@@ -7,10 +7,10 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from boxsieve.serving import server as serving
-from boxsieve.serving.config_text import write_model
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.probes import fetch
+from boxsieve.configs.config_text import write_model
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.launcher import server as serving
+from boxsieve.launcher.probes import fetch
 from tests.deploy.commands import parse
 from tests.deploy.tools import ROOT
 from tests.serving.live import Client, metric, wait_for

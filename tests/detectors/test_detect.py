@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from boxsieve.cli.client import Detection
-from boxsieve.cli.drawing import draw_detections
 from boxsieve.cli.photo_run import detect_all
-from boxsieve.serving.server import Server
+from boxsieve.client.drawing import draw_detections
+from boxsieve.client.model_client import Detection
+from boxsieve.launcher.server import Server
 from tests.detectors.repositories import export, run
 from tests.detectors.samples import encode, photo
 from tests.serving.live import PATIENCE

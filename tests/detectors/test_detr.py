@@ -17,7 +17,7 @@ from torchvision.transforms.functional import normalize
 
 from boxsieve.detectors import detr
 from boxsieve.detectors.options import Options
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 from tests.detectors.repositories import FOR_TENSORRT, ROOT, assert_matches_committed, export, read_configs, run
 from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
 from tests.serving.live import PATIENCE, Client

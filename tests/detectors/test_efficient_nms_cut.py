@@ -10,7 +10,7 @@ from PIL import Image
 from tritonclient.grpc.model_config_pb2 import DataType
 
 import boxsieve
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 from boxsieve.torch import efficient_nms
 from tests.detectors.repositories import FOR_TENSORRT, export, parameters_of, read_configs, run
 from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo

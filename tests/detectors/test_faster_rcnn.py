@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 from torchvision.models import detection
 
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 from tests.detectors.repositories import (
     FOR_TENSORRT,
     assert_matches_committed,

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import boxsieve
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 from boxsieve.torch import efficient_nms
 from tests.detectors.repositories import FOR_TENSORRT, export, read_configs, run
 from tests.detectors.samples import as_request, encode, photo

@@ -7,7 +7,7 @@ import shlex
 import numpy as np
 import pytest
 
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 from tests.deploy.commands import parse
 from tests.detectors.repositories import ROOT, check_repository, run
 from tests.detectors.samples import photo

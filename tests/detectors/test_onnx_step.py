@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from boxsieve.serving.model_config import ModelConfig, TensorConfig
-from boxsieve.serving.onnx_step import OnnxStep
-from boxsieve.serving.step import Request
+from boxsieve.steps.model_config import ModelConfig, TensorConfig
+from boxsieve.steps.onnx_step import OnnxStep
+from boxsieve.steps.step import Request
 from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, save, yolo_rows
 
 MODEL = TinyHead(yolo_rows)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from boxsieve.serving.config_text import parameter_text
-from boxsieve.serving.model_config import ModelConfig, TensorConfig
-from boxsieve.serving.preprocess import PreprocessStep
-from boxsieve.serving.step import Request
+from boxsieve.configs.config_text import parameter_text
+from boxsieve.steps.model_config import ModelConfig, TensorConfig
+from boxsieve.steps.preprocess import PreprocessStep
+from boxsieve.steps.step import Request
 from tests.detectors.repositories import ROOT
 from tests.detectors.samples import as_request, channels_first, encode, photo
 

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 from torchvision.ops import batched_nms, box_convert
 
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 from tests.detectors.repositories import export
 from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
 from tests.detectors.tiny_detectors import CLASSES, HEIGHT, WIDTH, TinyHead, corners, save, yolo_columns, yolo_rows

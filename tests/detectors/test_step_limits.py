@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 from tests.detectors.repositories import FOR_TENSORRT, export, parameters_of, read_configs, run
 from tests.detectors.tiny_detectors import (
     HEIGHT,

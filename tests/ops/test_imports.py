@@ -8,7 +8,17 @@ from pathlib import Path
 import boxsieve
 
 PACKAGE = Path(boxsieve.__file__).parent
-LAYERS = [{"core"}, {"cpu", "cuda"}, {"ops"}, {"detectors", "serving", "torch", "tensorrt"}, {"bench"}, {"cli"}]
+LAYERS = [
+    {"core"},
+    {"cpu", "cuda"},
+    {"ops"},
+    {"torch", "tensorrt"},
+    {"steps"},
+    {"backend", "configs"},
+    {"launcher", "detectors", "client"},
+    {"serving", "bench"},
+    {"cli"},
+]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 
 

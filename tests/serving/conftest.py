@@ -2,9 +2,9 @@
 
 import pytest
 
-from boxsieve.serving.config_text import write_model
-from boxsieve.serving.server import Server
-from boxsieve.serving.shipped import OPERATOR_MODELS
+from boxsieve.configs.config_text import write_model
+from boxsieve.launcher.server import Server
+from boxsieve.launcher.shipped import OPERATOR_MODELS
 from tests.serving.live import PATIENCE, Client
 
 

@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
-from boxsieve.serving.instance import Instance
-from boxsieve.serving.operator_step import OperatorStep
+from boxsieve.backend.instance import Instance
+from boxsieve.steps.operator_step import OperatorStep
 
 
 class TritonPythonModel:

@@ -10,7 +10,7 @@ import numpy as np
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
 
-from boxsieve.serving.probes import fetch, metric_sum
+from boxsieve.launcher.probes import fetch, metric_sum
 
 PATIENCE = 300  # seconds; reached only when something hangs
 

@@ -4,11 +4,11 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from boxsieve.serving.config_text import write_model
-from boxsieve.serving.metrics import Totals
-from boxsieve.serving.model_config import ModelConfig
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.operator_step import OperatorStep
+from boxsieve.configs.config_text import write_model
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.operator_step import OperatorStep
+from boxsieve.steps.totals import Totals
 from tests.serving.live import PATIENCE, wait_for
 
 

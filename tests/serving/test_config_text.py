@@ -5,8 +5,8 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from boxsieve.serving.config_text import render
-from boxsieve.serving.model_config import ModelConfig
+from boxsieve.configs.config_text import render
+from boxsieve.steps.model_config import ModelConfig
 
 
 def parse(config):

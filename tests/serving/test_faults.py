@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.scheduling import MAX_BATCH_SIZE, QUEUE_SIZE, scheduling
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.configs.scheduling import MAX_BATCH_SIZE, QUEUE_SIZE, scheduling
 from tests.serving.live import assert_same, memory_bytes, metric, model_processes, wait_for
 from tests.serving.models import Gate, always_batching
 from tests.serving.traffic import MODELS, expected_answer, malformed_request, random_request, separate_boxes

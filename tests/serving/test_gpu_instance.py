@@ -10,11 +10,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from boxsieve.serving.config_text import parameter_text
-from boxsieve.serving.metrics import Totals
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.step import Request
-from boxsieve.serving.stock_models import stock_configs
+from boxsieve.configs.config_text import parameter_text
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.configs.stock_models import stock_configs
+from boxsieve.steps.step import Request
+from boxsieve.steps.totals import Totals
 from tests import emulator
 from tests.emulator import EmulatedArray, download, upload
 from tests.serving.live import assert_same
@@ -131,7 +131,7 @@ def test_without_cupy_a_gpu_instance_warns_and_serves_host_inputs(monkeypatch):
 def test_gpu_outputs_go_to_triton_through_dlpack(monkeypatch):
     triton = mock.MagicMock()
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", triton)
-    spec = importlib.util.find_spec("boxsieve.serving.instance")
+    spec = importlib.util.find_spec("boxsieve.backend.instance")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
 

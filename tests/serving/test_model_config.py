@@ -3,8 +3,9 @@ from typing import Literal
 
 import pytest
 
-from boxsieve.serving.limits import PhotoLimits
-from boxsieve.serving.model_config import ModelConfig
+from boxsieve.backend.triton_config import read_config
+from boxsieve.steps.limits import PhotoLimits
+from boxsieve.steps.model_config import ModelConfig
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_the_device_is_the_one_that_triton_assigns(kind, device_id):
         "model_repository": "m",
         "model_version": "1",
     }
-    assert ModelConfig.from_triton(arguments).device_id == device_id
+    assert read_config(arguments).device_id == device_id
 
 
 def test_photo_limits_are_inclusive_and_configurable():

@@ -9,12 +9,12 @@ import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
 from boxsieve import padded
-from boxsieve.serving.config_text import render
-from boxsieve.serving.limits import SECONDS, OperatorLimits, PhotoLimits
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.probes import fetch
-from boxsieve.serving.shipped import OPERATOR_MODELS
-from boxsieve.serving.stock_models import stock_configs
+from boxsieve.configs.config_text import render
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.configs.stock_models import stock_configs
+from boxsieve.launcher.probes import fetch
+from boxsieve.launcher.shipped import OPERATOR_MODELS
+from boxsieve.steps.limits import SECONDS, OperatorLimits, PhotoLimits
 from tests.serving.live import assert_same, metric, wait_for
 from tests.serving.models import always_batching, two_step_ensemble
 from tests.serving.traffic import MODELS, expected_answer, random_request, separate_boxes

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from boxsieve.serving.metrics import Totals
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.step import Request
-from boxsieve.serving.stock_models import STOCK_PARAMETERS
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.configs.stock_models import STOCK_PARAMETERS
+from boxsieve.steps.step import Request
+from boxsieve.steps.totals import Totals
 from tests.serving.live import assert_same
 from tests.serving.models import build_step
 from tests.serving.traffic import MODELS, expected_answer, random_request

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from boxsieve.configs.config_text import write_model
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.configs.scheduling import scheduling
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.serving.config_text import write_model
-from boxsieve.serving.installation import set_up_triton
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.probes import fetch
-from boxsieve.serving.scheduling import scheduling
-from boxsieve.serving.server import Server
+from boxsieve.launcher.installation import set_up_triton
+from boxsieve.launcher.probes import fetch
+from boxsieve.launcher.server import Server
 from tests.serving.live import PATIENCE, Client, metric, processes, wait_for
 from tests.serving.models import Gate, two_step_ensemble
 from tests.serving.traffic import separate_boxes
@@ -84,7 +84,7 @@ def test_ctrl_c_stops_a_server_that_listens_on_loopback_only(one_model):
 
 
 def test_sigterm_while_models_load_leaves_nothing_behind(one_model):
-    program = f"from boxsieve.serving.server import Server\nwith Server([{str(one_model)!r}]) as server: server.wait()"
+    program = f"from boxsieve.launcher.server import Server\nwith Server([{str(one_model)!r}]) as server: server.wait()"
     with launch([sys.executable, "-c", program]) as launched:
         launched.process.terminate()
         assert launched.process.wait(PATIENCE) == 128 + signal.SIGTERM

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from boxsieve import padded
-from boxsieve.serving.stock_models import STOCK_PARAMETERS
+from boxsieve.configs.stock_models import STOCK_PARAMETERS
 
 # The keyword that the request parameters `score_threshold` and `iou_threshold` stand for in each operator.
 KEYWORDS = {

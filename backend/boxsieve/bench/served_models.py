@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from boxsieve.bench import inputs
-from boxsieve.serving.config_text import write_model
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.scheduling import INSTANCES
+from boxsieve.configs.config_text import write_model
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.configs.scheduling import INSTANCES
 
 Config = dict[str, Any]
 BOXSIEVE, NOTHING, TORCHVISION = "boxsieve", "nothing", "torchvision"

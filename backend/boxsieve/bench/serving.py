@@ -15,7 +15,7 @@ from tqdm import tqdm
 from boxsieve.bench.perf_analyzer import PerfAnalyzer
 from boxsieve.bench.served_models import BOXSIEVE, NOTHING, TORCHVISION, Scenario, scenarios, write_repository
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 
 Row = dict[str, Any]
 _PLAIN, _SHARED = "gRPC", "shared memory"

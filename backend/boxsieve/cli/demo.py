@@ -13,7 +13,7 @@ from boxsieve.core.errors import import_extra
 from boxsieve.detectors.class_names import read_class_names
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
 from boxsieve.detectors.repository import FORMAT_VERSION, read_marker
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 
 _SAMPLE_PHOTOS = ("astronaut.png", "coffee.png", "chelsea.png")  # free photos that come with scikit-image
 _SCORE_THRESHOLD = 0.7

@@ -28,8 +28,8 @@ def detect_photos(
     photos: Sequence[str], url: str, model: str, arguments: argparse.Namespace, concurrency: int | None = None
 ) -> int:
     """`arguments` holds `json`, `draw` and the NMS flags."""
-    from boxsieve.cli.client import Client
     from boxsieve.cli.photo_run import detect_all
+    from boxsieve.client.model_client import Client
 
     parameters = {name: getattr(arguments, name) for name in ("score_threshold", "iou_threshold", "max_detections")}
     with Client(url, model, parameters) as client:

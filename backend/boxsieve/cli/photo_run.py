@@ -15,10 +15,10 @@ from typing import NamedTuple
 from PIL import Image
 from tqdm import tqdm
 
-from boxsieve.cli.client import Client, Detection
-from boxsieve.cli.drawing import draw_detections
 from boxsieve.cli.flags import report
-from boxsieve.serving.photos import FORMATS, NotAPhotoError, decode_photo, open_photo
+from boxsieve.client.drawing import draw_detections
+from boxsieve.client.model_client import Client, Detection
+from boxsieve.steps.photos import FORMATS, NotAPhotoError, decode_photo, open_photo
 
 _FEWEST_IN_FLIGHT = 4  # even with a batch of one, an ensemble's steps work on different photos at once
 _MOST_IN_FLIGHT = 32  # within the queue of an exported network

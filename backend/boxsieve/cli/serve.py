@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.serving.server import DEFAULT_CUDA_POOL_MB, LOOPBACK, Server, exit_in_order
+from boxsieve.launcher.server import DEFAULT_CUDA_POOL_MB, LOOPBACK, Server, exit_in_order
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import torch
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, Options
 from boxsieve.detectors.pipeline import DETECTIONS, NMS, PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
-from boxsieve.serving.canvas import Canvas
+from boxsieve.steps.canvas import Canvas
 
 NETWORK_INPUTS = tensors_of(PREPROCESS, "images", "im_shape")
 # Both are trained at a short edge of 800 and a long one of at most 1333, which is rounded up to the stride here.

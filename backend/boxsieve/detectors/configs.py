@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.configs.scheduling import QUEUE_TIMEOUT_SECONDS, scheduling
 from boxsieve.detectors.graphs import Tensor
 from boxsieve.detectors.pipeline import NMS, PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
 from boxsieve.detectors.step_limits import raised_limits
-from boxsieve.serving import preprocess
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.scheduling import QUEUE_TIMEOUT_SECONDS, scheduling
+from boxsieve.steps import preprocess
 
 Target = Literal["cpu", "tensorrt"]
 Config = dict[str, Any]

@@ -11,7 +11,7 @@ from boxsieve.detectors.class_names import check_class_count
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import GraphStep, Pipeline, tensors_of
 from boxsieve.detectors.tracing import trace
-from boxsieve.serving.canvas import Canvas
+from boxsieve.steps.canvas import Canvas
 
 HUB_MODEL = "facebook/detr-resnet-50"
 HUB_REVISION = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from boxsieve.configs.config_text import write_model
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.configs import Target, model_configs
 from boxsieve.detectors.graphs import Tensor, declared_shape
@@ -14,7 +15,6 @@ from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
 from boxsieve.detectors.own_detector import own_pipeline
 from boxsieve.detectors.pipeline import GraphStep, Pipeline
 from boxsieve.detectors.repository import replacing, write_marker
-from boxsieve.serving.config_text import write_model
 from boxsieve.tensorrt.build import GRAPH_FILE, PlanRecipe, build_plans, build_script, import_tensorrt
 
 BUILD_SCRIPT = "build_plans.sh"

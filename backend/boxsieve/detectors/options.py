@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.serving.canvas import Resize
+from boxsieve.steps.canvas import Resize
 
 Layout = Literal["yolo", "yolo-objectness", "boxes-scores"]
 BoxFormat = Literal["xyxy", "yxyx", "cxcywh"]

@@ -22,7 +22,7 @@ from boxsieve.detectors.graphs import (
 )
 from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, Options
 from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, tensors_of
-from boxsieve.serving.canvas import Canvas
+from boxsieve.steps.canvas import Canvas
 
 INPUT_OPTIONS = ("size_range", "resize", "pad_value", "channel_order", "pixel_range", "mean", "std")
 # The file's own names all get a prefix. Ours then cannot collide with them, and are safe on trtexec's command line.

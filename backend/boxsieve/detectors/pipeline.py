@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from boxsieve.serving.canvas import Canvas
+from boxsieve.steps.canvas import Canvas
 
 PREPROCESS = "preprocess"
 NMS = "nms"  # the step that gives the detections, and the only one that heeds request parameters

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.serving.limits import OperatorLimits
-from boxsieve.serving.model_config import ModelConfig
-from boxsieve.serving.operator_model import OperatorModel
+from boxsieve.steps.limits import OperatorLimits
+from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.operator_model import OperatorModel
 
 
 def raised_limits(config: Mapping[str, Any], input_dims: Mapping[str, tuple[int, ...]]) -> dict[str, int]:

@@ -1,1 +1,1 @@
-"""The Triton backend."""
+"""Released import paths. The code is in `backend`, `configs` and `launcher`."""

@@ -1,38 +1,6 @@
-"""The models of `model_repository/`. To rewrite it: python -m boxsieve.serving.stock_models model_repository"""
+from boxsieve.configs.stock_models import STOCK_PARAMETERS, main, stock_configs
 
-import sys
-from pathlib import Path
-from typing import Any
-
-from boxsieve.serving.config_text import write_model
-from boxsieve.serving.operator_config import operator_config
-from boxsieve.serving.tensors import SERVED
-
-
-def _torchvision_anchors(size: int) -> list[list[int]]:
-    half_sides = [(round(size / ratio**0.5 / 2), round(size * ratio**0.5 / 2)) for ratio in (0.5, 1, 2)]
-    return [[-x, -y, x, y] for x, y in half_sides]
-
-
-# Only what an operator cannot be served without. All else keeps the operator's own default.
-STOCK_PARAMETERS: dict[str, dict[str, Any]] = {
-    "generate_fpn_proposals": {
-        "anchors": [_torchvision_anchors(size) for size in (32, 64, 128, 256, 512)],
-        "anchor_strides": [[stride, stride] for stride in (4, 8, 16, 32, 64)],
-    },
-    "retinanet_nms": {"nms_thresh": 0.5, "detections_per_im": 100},
-    "tvm_nms": {"max_output_size": 100},
-    "tvm_all_class_nms": {"max_output_boxes_per_class": 100},
-    "onnx_nms": {"max_output_boxes_per_class": 100},
-    "combined_nms": {"max_output_size_per_class": 100, "max_total_size": 100},
-}
-
-
-def stock_configs() -> dict[str, dict[str, Any]]:
-    return {operator: operator_config(operator, operator, STOCK_PARAMETERS.get(operator)) for operator in SERVED}
-
+__all__ = ["STOCK_PARAMETERS", "stock_configs"]
 
 if __name__ == "__main__":
-    for config in stock_configs().values():
-        # Triton needs the version folder, and neither git nor a wheel keeps an empty one.
-        (write_model(Path(sys.argv[1]), config) / "1" / ".keep").touch()
+    main()

@@ -12,11 +12,11 @@ from boxsieve.core.job import Job, Layout, Limit
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops import OPERATORS
 from boxsieve.ops.operator import Call, Operator
-from boxsieve.serving.limits import OperatorLimits, read_seconds
-from boxsieve.serving.model_config import ModelConfig
-from boxsieve.serving.request_parameters import read_overrides
-from boxsieve.serving.step import Request
-from boxsieve.serving.tensors import FP16, FP32, INT32, SERVED, Tensor, inputs_of
+from boxsieve.steps.limits import OperatorLimits, read_seconds
+from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.request_parameters import read_overrides
+from boxsieve.steps.step import Request
+from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, Tensor, inputs_of
 
 _INPUT_TYPES = {FP32: "float32", FP16: "float16", "TYPE_FP64": "float64", INT32: "int32", "TYPE_INT64": "int64"}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.serving.shipped import BACKEND_ENTRY
+from boxsieve.launcher.shipped import BACKEND_ENTRY
 
 
 class Installation(NamedTuple):

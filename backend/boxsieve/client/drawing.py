@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from boxsieve.cli.client import Detection
+from boxsieve.client.model_client import Detection
 
 _GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring classes apart
 

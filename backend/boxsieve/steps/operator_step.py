@@ -17,10 +17,10 @@ from boxsieve.core.errors import BoxsieveError
 from boxsieve.cpu.engine import CPU_ENGINE
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops.operator import Call, run_together
-from boxsieve.serving.metrics import Totals
-from boxsieve.serving.model_config import ModelConfig
-from boxsieve.serving.operator_model import OperatorModel
-from boxsieve.serving.step import Answer, Request
+from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.operator_model import OperatorModel
+from boxsieve.steps.step import Answer, Request
+from boxsieve.steps.totals import Totals
 
 
 class OperatorStep:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from boxsieve.core.errors import import_extra
-from boxsieve.serving.model_config import ModelConfig
-from boxsieve.serving.step import Answer, Request
+from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.step import Answer, Request
 
 GRAPH_FILE = "model.onnx"
 _LIMIT_INPUT_VALUES = 3 * 4096 * 4096

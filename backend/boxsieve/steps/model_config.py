@@ -10,10 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from boxsieve.serving.config_text import parameter_text
-
-# Triton's Python backend reads these itself.
-_TRITON_PARAMETERS = frozenset({"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH"})
+# Others read these: the server that loads the model, and its clients.
+_NOT_FOR_STEPS = frozenset({"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH", "class_names"})
 _REQUIRED: Any = object()
 _WORDS = {bool: "true or false", int: "an integer", float: "a number", str: "text", type(None): "null"}
 
@@ -38,29 +36,13 @@ class ModelConfig:
     version: str = "1"
     max_batch_size: int = 1
     device_id: int | None = None  # the GPU that Triton assigned to this instance, if any
-    _known: set[str] = field(default_factory=lambda: set(_TRITON_PARAMETERS), init=False, repr=False)
-
-    @classmethod
-    def from_triton(cls, arguments: Mapping[str, str]) -> "ModelConfig":
-        """Build one from the argument of `TritonPythonModel.initialize`."""
-        config = json.loads(arguments["model_config"])
-        on_gpu = arguments["model_instance_kind"] == "GPU"
-        return cls(
-            name=arguments["model_name"],
-            parameters={name: value["string_value"] for name, value in config.get("parameters", {}).items()},
-            inputs=_tensors(config["input"]),
-            outputs=_tensors(config["output"]),
-            folder=Path(arguments["model_repository"]),
-            version=arguments["model_version"],
-            max_batch_size=int(config["max_batch_size"]),
-            device_id=int(arguments["model_instance_device_id"]) if on_gpu else None,
-        )
+    _known: set[str] = field(default_factory=set, init=False, repr=False)
 
     @classmethod
     def from_fields(cls, config: Mapping[str, Any], device_id: int | None = None) -> "ModelConfig":
         """Build one from the plain data that `config_text.render` writes."""
         parameters = {name: parameter_text(value) for name, value in config["parameters"].items()}
-        inputs, outputs = _tensors(config["input"]), _tensors(config["output"])
+        inputs, outputs = tensor_configs(config["input"]), tensor_configs(config["output"])
         return cls(
             config["name"], parameters, inputs, outputs, max_batch_size=config["max_batch_size"], device_id=device_id
         )
@@ -90,14 +72,19 @@ class ModelConfig:
     def reject_unread_parameters(self) -> None:
         """The backend calls this once the step is built. A step that is slow to build may call it sooner."""
         for name in self.parameters:
-            if name not in self._known:
-                close = difflib.get_close_matches(name, self._known, 1)
-                known = ", ".join(sorted(self._known - _TRITON_PARAMETERS))
+            if name not in self._known and name not in _NOT_FOR_STEPS:
+                close = difflib.get_close_matches(name, self._known | _NOT_FOR_STEPS, 1)
+                known = ", ".join(sorted(self._known))
                 advice = f"did you mean '{close[0]}'?" if close else f"this model takes {known}"
                 raise ValueError(f"unknown parameter '{name}': {advice}")
 
 
-def _tensors(entries: list[dict[str, Any]]) -> dict[str, TensorConfig]:
+def parameter_text(value: Any) -> str:
+    """Return a parameter's value as `ModelConfig.parameter` reads it."""
+    return value if isinstance(value, str) else json.dumps(value, default=lambda array: array.tolist())
+
+
+def tensor_configs(entries: list[dict[str, Any]]) -> dict[str, TensorConfig]:
     return {
         entry["name"]: TensorConfig(entry["data_type"], tuple(map(int, entry["dims"])), bool(entry.get("optional")))
         for entry in entries

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from boxsieve.serving.canvas import Canvas
-from boxsieve.serving.limits import PhotoLimits
-from boxsieve.serving.model_config import ModelConfig
-from boxsieve.serving.photos import decode_photo, open_photo
-from boxsieve.serving.step import Answer, Request
+from boxsieve.steps.canvas import Canvas
+from boxsieve.steps.limits import PhotoLimits
+from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.photos import decode_photo, open_photo
+from boxsieve.steps.step import Answer, Request
 
 INPUT = "image"
 CANVAS_OUTPUT = "images"

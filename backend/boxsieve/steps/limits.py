@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from boxsieve.core.job import Grouping, Job, Layout, Method, Placement, Shape, output_shapes
-from boxsieve.serving.model_config import ModelConfig
+from boxsieve.steps.model_config import ModelConfig
 
 # Work is counted in comparisons of two upright boxes. These are the other steps' measured costs in that unit.
 _SORTING_COST = 100  # to select, sort and decode one candidate

@@ -8,7 +8,7 @@ import socket
 import time
 from pathlib import Path
 
-from boxsieve.serving.metrics import PUBLISH_SECONDS
+from boxsieve.backend.metrics import PUBLISH_SECONDS
 
 _WORK_IN_HAND = ("nv_inference_pending_request_count", "boxsieve_requests_in_progress")
 _WORK_DONE = ("nv_inference_request_success", "nv_inference_request_failure")

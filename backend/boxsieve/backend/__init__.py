@@ -1,0 +1,1 @@
+"""What Triton loads: its requests, tensors and metrics, translated to and from steps."""

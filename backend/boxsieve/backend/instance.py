@@ -1,0 +1,103 @@
+"""One model instance: Triton's requests in, a step's answers out. It runs only inside Triton."""
+
+import json
+import traceback
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from boxsieve.backend.metrics import Publisher
+from boxsieve.backend.triton_config import read_config
+from boxsieve.core.engine import Array
+from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.step import Answer, Request, Step
+from boxsieve.steps.totals import Totals
+
+# Triton's NumPy bindings lose data under NumPy 2, and its DLPack import crashes on NumPy 1's arrays.
+_NUMPY_1 = np.__version__.startswith("1.")
+_NO_PARAMETERS: dict[str, Any] = {}
+
+
+class Instance:
+    def __init__(self, arguments: dict[str, str]) -> None:
+        config = read_config(arguments)
+        self._name, self._totals = config.name, Totals()
+        self._step = _build_step(config, self._totals)
+        config.reject_unread_parameters()
+        self._byte_inputs = {name for name, tensor in config.inputs.items() if tensor.data_type == "TYPE_STRING"}
+        self._output_names = tuple(config.outputs)
+        self._publisher = None
+        try:
+            self._publisher = Publisher(triton.MetricFamily, config, self._totals)
+        except triton.TritonModelException as error:  # the server runs with metrics turned off
+            triton.Logger.log_warn(f"{config.name} publishes no metrics: {error}")
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        self._totals.requests_in_progress = len(requests)
+        try:
+            answers = self._step.execute([self._read(request) for request in requests])
+        except Exception as error:
+            answers = [error] * len(requests)
+        self._totals.requests_in_progress = 0
+        return [self._respond(answer) for answer in answers]
+
+    def close(self) -> None:
+        if self._publisher is not None:
+            self._publisher.close()
+
+    def _read(self, request: Any) -> Request:
+        tensors = {}
+        for tensor in request.inputs():
+            name = tensor.name()
+            if not tensor.is_cpu():
+                tensors[name] = tensor
+            elif _NUMPY_1 or name in self._byte_inputs:
+                tensors[name] = tensor.as_numpy()
+            else:
+                tensors[name] = np.require(np.from_dlpack(tensor), requirements="A")  # Triton packs tensors unaligned
+        return Request(tensors, _parameters(request))
+
+    def _respond(self, answer: Answer) -> Any:
+        if not isinstance(answer, Exception):
+            return triton.InferenceResponse([_output(name, answer[name]) for name in self._output_names])
+        if isinstance(answer, ValueError | TypeError):
+            self._totals.refusals += 1
+            error = triton.TritonError(str(answer), triton.TritonError.INVALID_ARG)
+        else:
+            self._totals.failures += 1
+            triton.Logger.log_error(f"{self._name}: {''.join(traceback.format_exception(answer))}")
+            error = triton.TritonError(f"{type(answer).__name__}: {answer}", triton.TritonError.INTERNAL)
+        return triton.InferenceResponse([], error)
+
+
+def _build_step(config: ModelConfig, totals: Totals) -> Step:
+    """Each kind is imported on demand, so that an operator needs neither Pillow nor ONNX Runtime."""
+    operator = config.parameter("operator", str)
+    if operator == "preprocess":
+        from boxsieve.steps.preprocess import PreprocessStep
+
+        return PreprocessStep(config)
+    if operator == "onnx":
+        from boxsieve.steps.onnx_step import OnnxStep
+
+        return OnnxStep(config)
+    from boxsieve.steps.operator_step import OperatorStep
+
+    return OperatorStep(config, totals, triton.Logger.log_warn)
+
+
+def _parameters(request: Any) -> dict[str, Any]:
+    try:
+        text = request.parameters()
+    except UnicodeDecodeError as error:
+        text = error.object.decode(errors="replace")
+    return _NO_PARAMETERS if text == "{}" else json.loads(text)
+
+
+def _output(name: str, array: Array) -> Any:
+    if isinstance(array, np.ndarray):
+        if _NUMPY_1 or not array.size:
+            return triton.Tensor(name, array)
+        array = np.require(array, requirements=["C", "W"])  # what DLPack can export
+    return triton.Tensor.from_dlpack(name, array)

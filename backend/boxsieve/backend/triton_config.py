@@ -1,0 +1,23 @@
+"""A model's config as Triton hands it over."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from boxsieve.steps.model_config import ModelConfig, tensor_configs
+
+
+def read_config(arguments: Mapping[str, str]) -> ModelConfig:
+    """Read the argument of `TritonPythonModel.initialize`."""
+    config = json.loads(arguments["model_config"])
+    on_gpu = arguments["model_instance_kind"] == "GPU"
+    return ModelConfig(
+        name=arguments["model_name"],
+        parameters={name: value["string_value"] for name, value in config.get("parameters", {}).items()},
+        inputs=tensor_configs(config["input"]),
+        outputs=tensor_configs(config["output"]),
+        folder=Path(arguments["model_repository"]),
+        version=arguments["model_version"],
+        max_batch_size=int(config["max_batch_size"]),
+        device_id=int(arguments["model_instance_device_id"]) if on_gpu else None,
+    )

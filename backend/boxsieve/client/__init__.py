@@ -1,0 +1,1 @@
+"""Asking a server for detections, and showing them."""

@@ -1,0 +1,1 @@
+"""Writing the configs of Triton's models."""
