@@ -1,6 +1,6 @@
 """The interface between operators and the two engines."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ from boxsieve.core.operand import DType
 from boxsieve.core.plan import Plan
 
 Array: TypeAlias = Any  # a NumPy, CuPy or torch array, or anything else that speaks DLPack
+ArrayKey: TypeAlias = tuple[Any, ...]  # an array's shape, then whatever stands for its strides and type
 
 
 class Survivors(Protocol):
@@ -54,8 +55,8 @@ class Space(Protocol):
     def constant(self, values: np.ndarray) -> Array:
         """Adopt values that a plan keeps. They are ready for later calls on any stream."""
 
-    def inspect(self, array: Array) -> tuple[Hashable, int]:
-        """Return a key that stands for shape, strides and type, and the address. Runs on every call."""
+    def inspect(self, array: Array) -> tuple[ArrayKey, int]:
+        """Return the array's key and its address. Runs on every call."""
 
     def describe(self, array: Array) -> tuple[tuple[int, ...], tuple[int, ...], str]:
         """Return the shape, the strides in elements and the type's NumPy name. May raise `NeedsCopy`."""

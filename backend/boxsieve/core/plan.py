@@ -10,9 +10,10 @@ import numpy as np
 from boxsieve.core.job import Job, Layout, Level, Method, output_shapes
 from boxsieve.core.operand import ITEM_SIZES, NeedsCopy, View, constant
 from boxsieve.core.rules import IouTest, to_float32
-from boxsieve.core.table import COLUMN, MAX_COLUMNS, MAX_PAIRS, PACK, ROW, VIEW
+from boxsieve.core.table import COLUMN, LEVEL, MAX_COLUMNS, MAX_PAIRS, PACK, ROW, VIEW
 
 _write_address = struct.Struct("q").pack_into
+_write_count = struct.Struct("i").pack_into
 _NO_VIEW = (0, 0, 0, 0, 0, 0)
 _NO_COLUMN = (0, 0, 0, 0, 0, 0, 0)
 
@@ -28,6 +29,7 @@ _VIEW_POSITIONS = [
     for name in ROW[stage].names or ()
     if ROW[stage][name] == VIEW
 ]
+_ROW_COUNT = _field_offset(ROW, "level") + _field_offset(LEVEL, "rows")
 _FIRST_COLUMN = _field_offset(ROW, "pack") + _field_offset(PACK, "columns")
 
 
@@ -50,8 +52,11 @@ class Plan:
         self.rows = np.array([self._row(index, level) for index, level in enumerate(job.levels)], ROW)
         self._bytes = self.rows.tobytes()
 
-    def bind_inputs(self, addresses: Sequence[int]) -> bytearray:
+    def bind_inputs(self, addresses: Sequence[int], rows: int | None = None) -> bytearray:
+        """`rows` lowers the row count of a job with one level and one image. The plan's other sizes are bounds."""
         table = bytearray(self._bytes)
+        if rows is not None:
+            _write_count(table, _ROW_COUNT, rows)
         for position, source, offset in self._inputs:
             _write_address(table, position, addresses[source] + offset)
         return table

@@ -1,12 +1,11 @@
 """Host arrays: NumPy, torch, and through DLPack anything else."""
 
 import functools
-from collections.abc import Hashable
 from ctypes import addressof
 
 import numpy as np
 
-from boxsieve.core.engine import Array, Engine
+from boxsieve.core.engine import Array, ArrayKey, Engine
 from boxsieve.core.operand import DType, NeedsCopy
 from boxsieve.cpu.engine import CPU_ENGINE, first_byte
 
@@ -27,7 +26,7 @@ class NumpySpace:
     def constant(self, values: np.ndarray) -> Array:
         return self.adopt(values)
 
-    def inspect(self, array: Array) -> tuple[Hashable, int]:
+    def inspect(self, array: Array) -> tuple[ArrayKey, int]:
         try:
             address = addressof(first_byte(array))
         except (TypeError, ValueError):  # read-only, strided or empty: the general way is three times slower
@@ -73,7 +72,7 @@ class TorchHostSpace:
     def constant(self, values: np.ndarray) -> Array:
         return self.adopt(values)
 
-    def inspect(self, array: Array) -> tuple[Hashable, int]:
+    def inspect(self, array: Array) -> tuple[ArrayKey, int]:
         return (array.shape, array.stride(), array.dtype), array.data_ptr()
 
     def describe(self, array: Array) -> tuple[tuple[int, ...], tuple[int, ...], str]:

@@ -1,6 +1,6 @@
 """A GPU through CuPy's arrays, memory pool and current stream."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import cupy
@@ -8,7 +8,7 @@ import numpy as np
 from cupy import cuda
 from cupy.cuda import runtime
 
-from boxsieve.core.engine import Array
+from boxsieve.core.engine import Array, ArrayKey
 from boxsieve.core.operand import DType
 from boxsieve.cuda.device import Launch, Strided
 from boxsieve.cuda.gpu import open_gpu
@@ -24,7 +24,7 @@ class CupyDevice:
     def owns(self, array: Array) -> bool:
         return isinstance(array, cupy.ndarray) and array.data.device_id == self.index
 
-    def inspect(self, array: Array) -> tuple[Hashable, int]:
+    def inspect(self, array: Array) -> tuple[ArrayKey, int]:
         address = array.data.ptr
         return (array.shape, array.strides, array.dtype, address % array.itemsize), address
 

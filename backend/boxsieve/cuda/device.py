@@ -1,12 +1,12 @@
 """The seam between the engine and an array library: all that the engine asks of a GPU."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from boxsieve.core.engine import Array
+from boxsieve.core.engine import Array, ArrayKey
 from boxsieve.core.operand import DType
 
 # Kernel name, grid x, grid y, threads per block, and the bytes of the kernel's one argument.
@@ -41,7 +41,7 @@ class Device(Protocol):
     def owns(self, array: Array) -> bool:
         """Return whether the array is one of this library's on this GPU."""
 
-    def inspect(self, array: Array) -> tuple[Hashable, int]:
+    def inspect(self, array: Array) -> tuple[ArrayKey, int]:
         """As `Space.inspect`, for an array that the device owns. The layout includes the address's misalignment."""
 
     def strided(self, array: Array) -> Strided: ...

@@ -1,12 +1,12 @@
 """A device that does nothing, for measuring what a call costs in Python and what it asks of a GPU."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
-from boxsieve.core.engine import Array
+from boxsieve.core.engine import Array, ArrayKey
 from boxsieve.core.operand import ITEM_SIZES, DType
 from boxsieve.cuda.device import Launch, Strided
 from boxsieve.cuda.spaces import SPACE_FINDERS, CudaSpace
@@ -40,7 +40,7 @@ class IdleDevice:
     def owns(self, array: Array) -> bool:
         return type(array) is IdleArray
 
-    def inspect(self, array: Array) -> tuple[Hashable, int]:
+    def inspect(self, array: Array) -> tuple[ArrayKey, int]:
         return array, _ADDRESS
 
     def strided(self, array: Array) -> Strided:

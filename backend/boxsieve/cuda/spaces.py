@@ -4,12 +4,12 @@ import ctypes
 import functools
 import math
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from boxsieve.core.engine import Array, Engine
+from boxsieve.core.engine import Array, ArrayKey, Engine
 from boxsieve.core.errors import import_extra
 from boxsieve.core.operand import NeedsCopy
 from boxsieve.cuda.device import Device, Strided, packed_strides
@@ -61,7 +61,7 @@ class CudaSpace:
     def constant(self, values: np.ndarray) -> Array:
         return self._copy_with(self.device.store, values, values.dtype.name)
 
-    def inspect(self, array: Array) -> tuple[Hashable, int]:
+    def inspect(self, array: Array) -> tuple[ArrayKey, int]:
         if type(array) is Adopted:
             address, shape, strides, dtype, item_size, _ = array.strided
             return (shape, strides, dtype, address % (item_size or 1)), address

@@ -1,12 +1,12 @@
 """A GPU through torch's tensors, caching allocator and current stream. CuPy only launches the kernels."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 
-from boxsieve.core.engine import Array
+from boxsieve.core.engine import Array, ArrayKey
 from boxsieve.core.operand import DType
 from boxsieve.cuda.device import Launch, Strided
 from boxsieve.cuda.gpu import open_gpu
@@ -23,7 +23,7 @@ class TorchDevice:
     def owns(self, array: Array) -> bool:
         return isinstance(array, torch.Tensor) and array.device == self._device
 
-    def inspect(self, array: Array) -> tuple[Hashable, int]:
+    def inspect(self, array: Array) -> tuple[ArrayKey, int]:
         address = array.data_ptr()
         return (array.shape, array.stride(), array.dtype, address % array.element_size()), address
 

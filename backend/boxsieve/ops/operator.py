@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 
-from boxsieve.core.engine import Array, Space, Survivors
+from boxsieve.core.engine import Array, ArrayKey, Space, Survivors
 from boxsieve.core.job import Job, Layout, Placement, output_shapes
 from boxsieve.core.operand import DTYPES_BY_NAME, NeedsCopy, Operand
 from boxsieve.core.plan import Plan
@@ -26,6 +26,7 @@ R = TypeVar("R")
 _PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 _OUTPUT_TENSORS = frozenset({"output_transform", "output_size"})
 _CACHED_PLANS = 1024
+_ROWS_PER_PLAN = 256  # the CUDA engine's tiles are multiples of it, so rounding up adds no block to a launch
 
 
 class Overrides(NamedTuple):
@@ -47,13 +48,24 @@ class Call(NamedTuple):
 
 
 class Operator(Generic[P]):
-    """`tensors` names the array arguments, and `level_tensors` those that are lists with an array per level."""
+    """`tensors` names the array arguments, and `level_tensors` those that are lists with an array per level.
 
-    def __init__(self, describe: Callable[P, Job], tensors: Sequence[str], level_tensors: Sequence[str] = ()) -> None:
+    `box_list` says that each array's first axis is the rows of the job's one level and image, that any number
+    of them is accepted, and that the exact result is `Placement.TRIMMED`. One plan then serves a range of counts.
+    """
+
+    def __init__(
+        self,
+        describe: Callable[P, Job],
+        tensors: Sequence[str],
+        level_tensors: Sequence[str] = (),
+        *,
+        box_list: bool = False,
+    ) -> None:
         self.describe, self.name = describe, describe.__name__
         self.signature = inspect.signature(describe)
         self.tensors, self.level_tensors = tuple(tensors), tuple(level_tensors)
-        self._single = frozenset(tensors) | _OUTPUT_TENSORS
+        self._single, self._box_list = frozenset(tensors) | _OUTPUT_TENSORS, box_list
         self._positional = [name for name, p in self.signature.parameters.items() if p.kind is not p.KEYWORD_ONLY]
         self._plans: dict[Hashable, Plan] = {}
 
@@ -115,10 +127,10 @@ class Operator(Generic[P]):
                 key.append((name, repr(freeze(name, value))))
         space, homes, arrays = gather(names, given, space)
         try:
-            plan, addresses = self._plan(key, arguments, space, arrays, padded, overrides)
+            plan, addresses, rows = self._plan(key, arguments, space, arrays, padded, overrides)
         except NeedsCopy:
             arrays = [space.contiguous(array) for array in arrays]
-            plan, addresses = self._plan(key, arguments, space, arrays, padded, overrides)
+            plan, addresses, rows = self._plan(key, arguments, space, arrays, padded, overrides)
 
         unchecked = []
         for operand, check in plan.job.value_checks:
@@ -131,7 +143,7 @@ class Operator(Generic[P]):
             if space not in plan.cache:
                 plan.cache[space] = [space.constant(values) for values in plan.constants]
             addresses += [space.inspect(array)[1] for array in plan.cache[space]]
-        return Call(plan, space, plan.bind_inputs(addresses), arrays, unchecked)
+        return Call(plan, space, plan.bind_inputs(addresses, rows), arrays, unchecked)
 
     def trace(
         self, arguments: Mapping[str, Any], *, padded: bool = True, overrides: Overrides | None = None
@@ -148,6 +160,9 @@ class Operator(Generic[P]):
             job = _overridden(job, overrides)
         return job, (job.padded_layout or job.layout) if padded else job.layout
 
+    def forget_plans(self) -> None:
+        self._plans = {}  # one assignment, so threads need no lock
+
     def _plan(
         self,
         key: list[object],
@@ -156,23 +171,31 @@ class Operator(Generic[P]):
         arrays: list[Array],
         padded: bool,
         overrides: Overrides | None,
-    ) -> tuple[Plan, list[int]]:
-        parts, addresses = [*key, space], []
+    ) -> tuple[Plan, list[int], int | None]:
+        """Return the plan, the arrays' addresses, and the call's row count if the plan may be for more."""
+        layouts, addresses = [], []
         for array in arrays:
             layout, address = space.inspect(array)
-            parts.append(layout)
+            layouts.append(layout)
             addresses.append(address)
-        full_key = tuple(parts)
+        rows = _shared_rows(layouts) if self._box_list and not padded else None
+        if rows:
+            most_rows = -(-rows // _ROWS_PER_PLAN) * _ROWS_PER_PLAN
+            full_key = (*key, space, most_rows, *[(layout[0][1:], layout[1:]) for layout in layouts])
+        else:
+            full_key = (*key, space, *layouts)
         plan = self._plans.get(full_key)
         if plan is None:
             symbolic = self._symbolic(arguments, space, arrays)
             job, result_layout = self.trace(symbolic, padded=padded, overrides=overrides)
             _check_capacity(result_layout.capacity, symbolic)
+            if rows:  # the first trace has checked the call, and any refusal has named its true shapes
+                job, result_layout = self.trace(_with_rows(symbolic, most_rows), padded=padded, overrides=overrides)
             plan = Plan(job, result_layout, len(arrays))
             if len(self._plans) >= _CACHED_PLANS:
-                self._plans = {}  # one assignment, so threads need no lock
+                self.forget_plans()
             self._plans[full_key] = plan
-        return plan, addresses
+        return plan, addresses, rows
 
     def _symbolic(self, arguments: Mapping[str, Any], space: Space, arrays: list[Array]) -> dict[str, Any]:
         sources = iter(enumerate(arrays))
@@ -195,8 +218,31 @@ class Operator(Generic[P]):
         return symbolic
 
 
-def operator(*tensors: str, per_level: Sequence[str] = ()) -> Callable[[Callable[P, Job]], Operator[P]]:
-    return lambda describe: Operator(describe, tensors, per_level)
+def operator(
+    *tensors: str, per_level: Sequence[str] = (), box_list: bool = False
+) -> Callable[[Callable[P, Job]], Operator[P]]:
+    return lambda describe: Operator(describe, tensors, per_level, box_list=box_list)
+
+
+def _shared_rows(layouts: Sequence[ArrayKey]) -> int | None:
+    """Return the length that all first axes have, if a plan for more rows can stand in.
+
+    An empty list of boxes may lack an axis, and a single row's stride may be anything.
+    """
+    rows = None
+    for layout in layouts:
+        shape = layout[0]
+        if not shape or rows not in (None, shape[0]):
+            return None
+        rows = shape[0]
+    return rows if rows and 1 < rows <= MAX_PAIRS else None
+
+
+def _with_rows(arguments: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    return {
+        name: value._replace(shape=(rows, *value.shape[1:])) if isinstance(value, Operand) else value
+        for name, value in arguments.items()
+    }
 
 
 def freeze(name: str, value: Any) -> Hashable:

@@ -97,7 +97,7 @@ def generate_fpn_proposals(
     )
 
 
-@operator("boxes", "scores")
+@operator("boxes", "scores", box_list=True)
 def nms(boxes: Array, scores: Array, iou_threshold: float) -> Job:
     """Return the int64 indices of the kept `boxes` [R,4] (x1, y1, x2, y2), by descending `scores` [R].
 
@@ -106,14 +106,14 @@ def nms(boxes: Array, scores: Array, iou_threshold: float) -> Job:
     return _kept_indices(boxes, scores, None, iou_threshold, Decode())
 
 
-@operator("boxes", "scores", "idxs")
+@operator("boxes", "scores", "idxs", box_list=True)
 def batched_nms(boxes: Array, scores: Array, idxs: Array, iou_threshold: float) -> Job:
     """As `nms`, but only boxes with equal `idxs` [R] suppress each other."""
     expect_shape(idxs, "R", name="idxs")
     return _kept_indices(boxes, scores, idxs, iou_threshold, Decode())
 
 
-@operator("boxes", "scores", "idxs")
+@operator("boxes", "scores", "idxs", box_list=True)
 def nms_rotated(
     boxes: Array,
     scores: Array,
