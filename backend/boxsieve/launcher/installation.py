@@ -20,8 +20,7 @@ class Installation(NamedTuple):
 
 def set_up_triton(backends: Path) -> Installation:
     """Fill the new folder `backends`, for the tritonserver on PATH or else the embedded one."""
-    (backends / "boxsieve").mkdir(parents=True)
-    shutil.copy(BACKEND_ENTRY, backends / "boxsieve")
+    _add_backend(backends / "boxsieve")
     environment = dict(os.environ)
     # A model's process takes its packages from the first python3 on PATH.
     _prepend(environment, "PATH", Path(sys.executable).parent)
@@ -32,7 +31,14 @@ def set_up_triton(backends: Path) -> Installation:
         _link_installed_backends(executable, backends)
     else:
         executable = _unpack_embedded(backends, environment)
+    if not (backends / "tensorrt").exists():  # Triton then hands its `tensorrt_plan` models to boxsieve
+        _add_backend(backends / "tensorrt")
     return Installation(executable, environment)
+
+
+def _add_backend(folder: Path) -> None:
+    folder.mkdir(parents=True)
+    shutil.copy(BACKEND_ENTRY, folder)
 
 
 def _can_write(folder: Path) -> bool:
