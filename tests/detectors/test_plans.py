@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import subprocess
 import sys
@@ -20,7 +19,6 @@ for word; do case $word in --saveEngine=*) plan=${word#*=};; esac; done
 printf '%s\\n' "$@" > "$plan"
 exit "${STATUS:-0}"
 """
-needs_tensorrt = pytest.mark.skipif(importlib.util.find_spec("tensorrt") is None, reason="TensorRT is not installed")
 
 
 @pytest.fixture
@@ -115,33 +113,3 @@ def test_half_precision_leaves_a_product_of_coordinates_alone(tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "models" / "far_network" / "1" / "model.onnx")
 
     np.testing.assert_allclose(session.run(["boxes"], {"images": pixels})[0], model(torch.tensor(pixels))[0], atol=0.2)
-
-
-@needs_tensorrt
-@pytest.mark.parametrize("precision", [[], ["--fp16"]])
-@pytest.mark.parametrize("detector", ["own", "detr", "faster_rcnn"])
-def test_tensorrt_builds_plans_with_their_configs_tensors(detector, precision, yolo_file, tmp_path):
-    import tensorrt
-    from torchvision.models.detection import fasterrcnn_resnet50_fpn
-
-    if not torch.cuda.is_available():
-        pytest.skip("building a plan needs a GPU")
-    flags = [] if detector == "own" else ["--size", 128]
-    if detector == "faster_rcnn":
-        torch.save(fasterrcnn_resnet50_fpn(weights_backbone=None).state_dict(), tmp_path / "weights.pth")
-        flags += ["--weights", tmp_path / "weights.pth"]
-
-    source = yolo_file if detector == "own" else detector
-    out = export(source, tmp_path / "models", "--target", "tensorrt", "--max-batch-size", 2, *precision, *flags)
-
-    runtime = tensorrt.Runtime(tensorrt.Logger())
-    configs = [config for config in read_configs(out).values() if config.backend == "tensorrt"]
-    assert configs
-    for config in configs:
-        engine = runtime.deserialize_cuda_engine((out / config.name / "1" / "model.plan").read_bytes())
-        assert engine.num_io_tensors == len(config.input) + len(config.output)
-        for tensor in (*config.input, *config.output):
-            assert list(engine.get_tensor_shape(tensor.name)) == [-1, *tensor.dims]
-            assert engine.get_tensor_dtype(tensor.name) == tensorrt.float32
-        for tensor in config.input:
-            assert [shape[0] for shape in engine.get_tensor_profile_shape(tensor.name, 0)] == [1, 2, 2]

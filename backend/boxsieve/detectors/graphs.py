@@ -8,7 +8,23 @@ import onnx
 from onnx import helper, numpy_helper
 
 BATCH_AXIS = "batch"
-_MOVE_VALUES = frozenset({"Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"})
+MOVE_VALUES = frozenset(
+    {
+        *("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze", "Flatten"),
+        *("DepthToSpace", "Expand", "GatherElements", "GatherND", "SpaceToDepth", "Tile"),
+    }
+)
+_BYTE_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Resize", "Sub"})
+_BYTES_TO_OTHER_TYPES = frozenset(
+    {"ArgMax", "ArgMin", "Cast", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size"}
+)
+# Which of an operator's inputs are uint8 together.
+_BYTE_OPERANDS = {
+    **dict.fromkeys((*_BYTE_ARITHMETIC, *_BYTES_TO_OTHER_TYPES, "Clip", "Concat", "Max", "Min"), slice(None)),
+    **dict.fromkeys((*MOVE_VALUES, "MaxPool", "ReduceMax", "ReduceMin", "Resize"), slice(1)),
+    **dict.fromkeys(("Pad", "ScatterElements", "ScatterND"), slice(0, 3, 2)),
+    "Where": slice(1, 3),
+}
 
 
 class Tensor(NamedTuple):
@@ -32,6 +48,20 @@ class Tensor(NamedTuple):
 
 def declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...]:
     return tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in info.type.tensor_type.shape.dim)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def constants_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            constants[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Identity" and node.input[0] in constants:  # how torch shares equal weights
+            constants[node.output[0]] = constants[node.input[0]]
+    return constants
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -108,8 +138,11 @@ class NodeList:
         self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
         return output
 
+    def constant(self, values: np.ndarray | np.generic) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.asarray(values)))
+
     def integers(self, values: int | Sequence[int]) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(np.array(values, np.int64)))
+        return self.constant(np.array(values, np.int64))
 
     def cast(self, name: str, dtype: np.dtype | type, output: str | None = None) -> str:
         return self.add("Cast", name, output=output, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
@@ -126,22 +159,54 @@ class NodeList:
 
 
 def cast_bytes_first(model: onnx.ModelProto) -> None:
-    """Make a uint8 input float at once, if it is only rearranged before its cast. TensorRT has no uint8 layers."""
-    graph = model.graph
-    for info in graph.input:
-        if info.type.tensor_type.elem_type != onnx.TensorProto.UINT8:
+    """Hold uint8 values as floats, and compute as uint8 does. TensorRT has uint8 only as an input or output."""
+    graph, rewritten = model.graph, NodeList("bytes")
+    constants = constants_of(graph)
+    byte_inputs = [info.name for info in graph.input if info.type.tensor_type.elem_type == onnx.TensorProto.UINT8]
+    floats = {name: rewritten.cast(name, np.float32) for name in byte_inputs}  # uint8 tensor -> its float twin
+
+    def float_of(name: str) -> str:
+        if name in constants:
+            return rewritten.constant(numpy_helper.to_array(constants[name]).astype(np.float32))
+        return name and (floats.get(name) or rewritten.cast(name, np.float32))
+
+    for node in graph.node:
+        values = _BYTE_OPERANDS.get(node.op_type, slice(0))
+        reads_bytes = not floats.keys().isdisjoint(node.input[values])
+        casts_to_bytes = node.op_type == "Cast" and attributes_of(node)["to"] == onnx.TensorProto.UINT8
+        twin = onnx.NodeProto()
+        twin.CopyFrom(node)
+        if reads_bytes:
+            twin.input[values] = [float_of(name) for name in node.input[values]]
+        if casts_to_bytes:
+            results = {node.output[0]: twin.input[0] if reads_bytes else _as_byte(rewritten, node.input[0])}
+        elif reads_bytes and node.op_type not in _BYTES_TO_OTHER_TYPES:
+            names = node.output if node.op_type == "Split" else node.output[:1]
+            results = {name: f"bytes/of/{name}" for name in names}
+            twin.output[: len(names)] = list(results.values())
+            rewritten.nodes.append(twin)
+            if node.op_type in _BYTE_ARITHMETIC:
+                results = {names[0]: _as_byte(rewritten, twin.output[0], saturate=node.op_type == "Resize")}
+        else:
+            rewritten.nodes.append(twin)
             continue
-        moved, only_moved = {info.name}, True
-        for node in graph.node:
-            if node.op_type in _MOVE_VALUES and node.input[0] in moved:
-                moved.update(node.output)
-            elif node.op_type not in ("Cast", "Shape") and not moved.isdisjoint(names_read_by(node)):
-                only_moved = False
-        if only_moved and moved.isdisjoint(output.name for output in graph.output):
-            cast = helper.make_node("Cast", [info.name], [f"float/{info.name}"], to=onnx.TensorProto.FLOAT)
-            for node in graph.node:
-                node.input[:] = [cast.output[0] if name == info.name else name for name in node.input]
-            graph.node.insert(0, cast)
+        floats |= results
+        for name, result in results.items():  # for the outputs, and operators that are not known here
+            rewritten.cast(result, np.uint8, output=name)
+
+    if floats:
+        graph.ClearField("node")
+        graph.node.extend(rewritten.nodes)
+        model.CopyFrom(extract(model, list(graph.input), list(graph.output)))  # drops the casts that nothing reads
+
+
+def _as_byte(nodes: NodeList, name: str, saturate: bool = False) -> str:
+    """Return, as a float, what a uint8 would keep of a value."""
+    whole = nodes.cast(nodes.cast(name, np.int32), np.float32)
+    if saturate:
+        return nodes.add("Min", nodes.add("Relu", whole), nodes.constant(np.float32(255)))
+    span = nodes.constant(np.float32(256))
+    return nodes.add("Sub", whole, nodes.add("Mul", nodes.add("Floor", nodes.add("Div", whole, span)), span))
 
 
 def accept_smaller_batches(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from boxsieve.detectors.graphs import NodeList, extract, trace_back
+from boxsieve.detectors.box_products import without_box_products
+from boxsieve.detectors.graphs import NodeList, constants_of, extract, trace_back
 
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _ALL_INPUTS_ARE_VALUES = _PRODUCTS | {"Add", "Concat", "Mul"}
@@ -23,10 +24,11 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 def to_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
+    model = without_box_products(model)
     graph = model.graph
-    constants = _constants(graph)
+    constants = constants_of(graph)
     floats = _float_tensors(model)
-    products = [node for node in graph.node if node.op_type in _PRODUCTS and not _converts_boxes(node, constants)]
+    products = [node for node in graph.node if node.op_type in _PRODUCTS]
     _, feeds_product = trace_back(graph, [name for node in products for name in node.input])
     rewritten = NodeList("half")
     halves: dict[str, str] = {}  # FP32 tensor -> its FP16 twin
@@ -36,14 +38,13 @@ def to_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
         if not values or not floats.issuperset(values) or any(_overflows(constants.get(name)) for name in values):
             return False
         if node.op_type in _PRODUCTS:
-            return not _converts_boxes(node, constants)
+            return True
         variables = {name for name in values if name not in constants}
         return bool(variables) and variables <= computed_in_half and not feeds_product.isdisjoint(node.output)
 
     def half_of(name: str) -> str:
         if name not in halves and name in constants:
-            values = numpy_helper.to_array(constants[name]).astype(np.float16)
-            halves[name] = rewritten.add("Constant", value=numpy_helper.from_array(values))
+            halves[name] = rewritten.constant(numpy_helper.to_array(constants[name]).astype(np.float16))
         elif name not in halves:
             halves[name] = rewritten.cast(name, np.float16)
         return halves[name]
@@ -76,21 +77,6 @@ def _value_inputs(node: onnx.NodeProto) -> list[str]:
     if node.op_type in _ALL_INPUTS_ARE_VALUES:
         return [name for name in node.input if name]
     return [node.input[0]] if node.op_type in _FIRST_INPUT_IS_VALUES else []
-
-
-def _converts_boxes(node: onnx.NodeProto, constants: dict[str, onnx.TensorProto]) -> bool:
-    """Export wrappers turn centres and sizes into corners with a 4 x 4 matrix."""
-    return node.op_type == "MatMul" and any(constants[name].dims == [4, 4] for name in node.input if name in constants)
-
-
-def _constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            constants[node.output[0]] = node.attribute[0].t
-        elif node.op_type == "Identity" and node.input[0] in constants:  # how torch shares equal weights
-            constants[node.output[0]] = constants[node.input[0]]
-    return constants
 
 
 def _float_tensors(model: onnx.ModelProto) -> set[str]:
