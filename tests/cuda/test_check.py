@@ -44,4 +44,5 @@ def test_without_a_gpu_it_gives_the_cause(monkeypatch, capsys, flags, status):
     assert main(["check", *flags]) == status
     output = capsys.readouterr()
     assert "numpy " in output.out
+    assert "Plans are built and run by TensorRT" in output.out
     assert "the driver is missing" in output.out + output.err

@@ -58,6 +58,25 @@ def test_the_script_builds_each_missing_plan_wherever_the_repository_is(yolo_fil
     assert read_configs(moved)["yolo_network"].max_batch_size == 4
 
 
+def test_the_script_rebuilds_on_request_and_copies_follow(run_script, tmp_path):
+    (tmp_path / "first").mkdir()
+    (tmp_path / "build_plans.sh").write_text(build_script([PlanRecipe("first", {}, 1, ["it's/1", "-n"])]))
+    (tmp_path / "build_plans.sh").chmod(0o755)
+    plan, *copies = (tmp_path / folder / "model.plan" for folder in ("first", "it's/1", "-n"))
+
+    assert run_script(tmp_path, "--old").returncode == 0
+    copies[0].unlink()
+    assert run_script(tmp_path, "--ignored").returncode == 0
+    assert run_script(tmp_path, "--rebuild", "--failed", STATUS="3").returncode == 3
+    assert [each.read_text().split()[-1] for each in (plan, *copies)] == ["--old"] * 3
+
+    assert run_script(tmp_path, "--rebuild", "--new").returncode == 0
+
+    assert plan.read_text().split()[-2:] == ["--skipInference", "--new"]
+    assert all(each.samefile(plan) for each in copies)
+    assert not list(tmp_path.rglob("*.partial"))
+
+
 def test_the_script_takes_a_folders_name_as_text(run_script, tmp_path):
     folder = "a'b $(touch ran) `touch ran`"
     (tmp_path / folder).mkdir()

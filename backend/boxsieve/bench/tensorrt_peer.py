@@ -11,8 +11,9 @@ from onnx import TensorProto, helper
 
 from boxsieve.bench import answers, inputs
 from boxsieve.bench.cases import Case, Peer
-from boxsieve.core.errors import BoxsieveError
-from boxsieve.tensorrt.build import GRAPH_FILE, PLAN_FILE, PlanRecipe, build_plans, import_tensorrt
+from boxsieve.tensorrt.build import GRAPH_FILE, PLAN_FILE, PlanRecipe, build_plans
+from boxsieve.tensorrt.loaded_plan import LoadedPlan
+from boxsieve.tensorrt.runtime import load_plan
 
 _THRESHOLD, _LIMIT = 0.25, 300
 _OUTPUTS = {
@@ -39,27 +40,20 @@ def plugin_model(batch: int, rows: int, classes: int) -> onnx.ModelProto:
 
 
 @functools.cache
-def _context(batch: int, rows: int, classes: int) -> tuple[Any, object]:
-    """Return an execution context, and what must outlive it."""
-    tensorrt = import_tensorrt()
+def _plan(batch: int, rows: int, classes: int) -> LoadedPlan:
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(plugin_model(batch, rows, classes), Path(folder, GRAPH_FILE))
         build_plans(Path(folder), [PlanRecipe(".", {}, batch)])
-        logger = tensorrt.Logger(tensorrt.Logger.ERROR)
-        runtime = tensorrt.Runtime(logger)
-        engine = runtime.deserialize_cuda_engine(Path(folder, PLAN_FILE).read_bytes())
-    return engine.create_execution_context(), (logger, runtime, engine)
+        return load_plan(Path(folder, PLAN_FILE))
 
 
 def _run(boxes: Any, scores: Any) -> dict[str, Any]:
-    context, dtypes = _context(*scores.shape)[0], {TensorProto.INT32: torch.int32, TensorProto.FLOAT: torch.float32}
+    plan, dtypes = _plan(*scores.shape), {TensorProto.INT32: torch.int32, TensorProto.FLOAT: torch.float32}
     outputs = {
         name: scores.new_empty((len(scores), *shape), dtype=dtypes[kind]) for name, (kind, shape) in _OUTPUTS.items()
     }
-    for name, tensor in {"boxes": boxes, "scores": scores, **outputs}.items():
-        context.set_tensor_address(name, tensor.data_ptr())
-    if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
-        raise BoxsieveError("TensorRT could not run the EfficientNMS engine")
+    addresses = {name: tensor.data_ptr() for name, tensor in {"boxes": boxes, "scores": scores, **outputs}.items()}
+    plan.enqueue(addresses, torch.cuda.current_stream().cuda_stream)
     return outputs
 
 

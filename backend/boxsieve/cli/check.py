@@ -13,8 +13,11 @@ from boxsieve.bench import inputs
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.cuda.compiler import load_nvrtc
 from boxsieve.cuda.spaces import CudaSpace, device_space
+from boxsieve.tensorrt.driver import driver_cuda_version
+from boxsieve.tensorrt.library import import_tensorrt, name_and_version
 
-_PACKAGES = ("numpy", "numba", "cupy", "torch", "tensorrt", "onnxruntime", "pytriton", "tritonclient")
+_PACKAGES = ("numpy", "numba", "cupy", "torch", "tensorrt", "tensorrt_rtx", "onnxruntime", "pytriton", "tritonclient")
+GPU_ERRORS = (RuntimeError, ImportError, OSError)  # ours and CuPy's, and those of libraries that do not load
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,10 +30,11 @@ def run(arguments: argparse.Namespace) -> int:
     for package in _PACKAGES:
         found = [f"{name} {importlib.metadata.version(name)}" for name in sorted(set(distributions.get(package, ())))]
         print(f"  {', '.join(found) or f'{package}: not installed'}", flush=True)
+    _show_tensorrt()
     _check_cpu()
     try:
         gpus = find_gpus()
-    except RuntimeError as error:  # CuPy's errors are RuntimeErrors too
+    except GPU_ERRORS as error:
         if arguments.require_gpu:
             raise BoxsieveError(f"no usable GPU: {error}") from error
         print(f"No usable GPU, so operators run on the CPU: {error}")
@@ -50,14 +54,27 @@ def run(arguments: argparse.Namespace) -> int:
 
 def find_gpus() -> list[str]:
     """Describe each GPU, or raise if there is none."""
-    runtime = import_extra("cupy", "cuda13").cuda.runtime
-    gpus = [runtime.getDeviceProperties(index) for index in range(runtime.getDeviceCount())]
-    driver, (major, minor) = runtime.driverGetVersion(), load_nvrtc().getVersion()
+    driver, driver_minor = driver_cuda_version()
+    cuda = import_extra("cupy", f"cuda{min(driver, 13)}").cuda
+    if (needed := cuda.driver.get_build_version() // 1000) > driver:
+        raise BoxsieveError(
+            f"the NVIDIA driver is too old: it runs CUDA {driver}.{driver_minor}, and this CuPy needs {needed}. "
+            "Update it, or install boxsieve's extras that end in cuda12 into a new environment"
+        )
+    gpus = [cuda.runtime.getDeviceProperties(index) for index in range(cuda.runtime.getDeviceCount())]
+    major, minor = load_nvrtc().getVersion()
     return [
         f"{gpu['name'].decode()}, sm_{gpu['major']}{gpu['minor']}, {gpu['totalGlobalMem'] / 2**30:.0f} GiB, "
-        f"driver for CUDA {driver // 1000}.{driver % 1000 // 10}, NVRTC {major}.{minor}"
+        f"driver for CUDA {driver}.{driver_minor}, NVRTC {major}.{minor}"
         for gpu in gpus
     ]
+
+
+def _show_tensorrt() -> None:
+    try:
+        print(f"Plans are built and run by {name_and_version(import_tensorrt())}", flush=True)
+    except BoxsieveError as error:
+        print(f"Plans cannot be built or run: {error}", flush=True)
 
 
 def _check_cpu() -> None:

@@ -1,22 +1,31 @@
-"""`boxsieve demo`: export, serve and detect in one go, on the CPU."""
+"""`boxsieve demo`: export, serve and detect in one go, on the GPU where that works."""
 
 import argparse
+import contextlib
 import hashlib
+import io
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from boxsieve import __version__
 from boxsieve.cli import flags
+from boxsieve.cli.check import GPU_ERRORS, find_gpus
 from boxsieve.cli.detect import detect_photos
 from boxsieve.cli.export import add_model_flags
-from boxsieve.core.errors import import_extra
+from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.class_names import read_class_names
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
 from boxsieve.detectors.repository import FORMAT_VERSION, read_marker
 from boxsieve.launcher.server import Server
+from boxsieve.tensorrt.build import PLAN_FILE, build_plans
+from boxsieve.tensorrt.driver import driver_cuda_version
+from boxsieve.tensorrt.library import import_tensorrt, name_and_version
+from boxsieve.tensorrt.script import read_recipes
 
 _SAMPLE_PHOTOS = ("astronaut.png", "coffee.png", "chelsea.png")  # free photos that come with scikit-image
 _SCORE_THRESHOLD = 0.7
+_GPU_BATCH = 2  # a plan holds memory for its largest batch, and the built-in detectors' canvases are large
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("images", nargs="*", metavar="IMAGE", help="a photo, or a folder of photos (default: three samples)")
     detectors = f"{', '.join(BUILT_IN_DETECTORS)}, or an ONNX file that needs no other export flags"
     add("--detector", default="detr", metavar="NAME", help=f"{detectors} (default: %(default)s)")
+    add("--target", choices=("cpu", "tensorrt"), help="use only this (default: tensorrt where it works, else cpu)")
     add("--json", action="store_true", help="print one line of JSON per photo")
     add("--draw", type=Path, default=Path("out/demo"), metavar="DIR", help="for the pictures (default: %(default)s)")
     add_model_flags(parser)
@@ -37,25 +47,85 @@ def run(arguments: argparse.Namespace) -> int:
     if not photos:
         samples = Path(import_extra("skimage.data", "demo").data_dir)
         photos = [str(samples / name) for name in _SAMPLE_PHOTOS]
-    class_names = arguments.class_names and read_class_names(arguments.class_names)
-    options = Options(size=arguments.size, class_names=class_names, weights=arguments.weights)
-    repository, model = _export_once(arguments.detector, options)
-
-    flags.report(f"Starting Triton on {repository}")
-    with Server([repository]) as server:
-        flags.report(f"Detecting with {model}")
+    with contextlib.ExitStack() as cleanup:
+        server, model, device = _serve_on_best_device(arguments, cleanup)
+        flags.report(f"Detecting with {model} on {device}")
         return detect_photos(photos, server.grpc_url, model, arguments)
 
 
-def _export_once(detector: str, options: Options) -> tuple[Path, str]:
-    files = [] if detector in BUILT_IN_DETECTORS else [Path(detector)]
+class _GpuUnusable(BoxsieveError):
+    """Unlike a bad flag or file, which would fail on the CPU as well."""
+
+
+@contextlib.contextmanager
+def _needing_the_gpu() -> Iterator[None]:
+    try:
+        yield
+    except (*GPU_ERRORS, ValueError) as error:
+        raise _GpuUnusable(f"the GPU cannot be used: {' '.join(str(error).split())}") from error
+
+
+def _serve_on_best_device(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> tuple[Server, str, str]:
+    """Return a running server, its photo model, and the device and the runtime in words."""
+    if arguments.target != "cpu":
+        try:
+            return _serve_on_gpu(arguments, cleanup)
+        except _GpuUnusable as error:
+            if arguments.target == "tensorrt":
+                raise
+            flags.report(f"Running on the CPU, since {error}")
+    repository, model = _export_once(arguments, "cpu")
+    flags.report(f"Starting Triton on {repository}")
+    device = f"the CPU, with ONNX Runtime {import_extra('onnxruntime', 'demo').__version__} and the CPU engine"
+    return cleanup.enter_context(Server([repository])), model, device
+
+
+def _serve_on_gpu(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> tuple[Server, str, str]:
+    with _needing_the_gpu():
+        driver_cuda_version()  # without a driver, what else is missing does not matter
+        library, gpu = name_and_version(import_tensorrt()), find_gpus()[0]
+    device = f"the GPU ({gpu}), with {library} and the CUDA engine"
+    repository, model = _export_once(arguments, "tensorrt", plans_for=device)
+    with _needing_the_gpu(), contextlib.ExitStack() as trial:
+        for recipe in read_recipes(repository):
+            if not all((repository / folder / PLAN_FILE).is_file() for folder in (recipe.folder, *recipe.copies)):
+                flags.report(f"Building {recipe.folder}/{PLAN_FILE} with {library}, once, which can take minutes")
+                build_plans(repository, [recipe])
+        flags.report(f"Starting Triton on {repository}")
+        # Triton would load the plans on every card, and they were built for the first.
+        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        server = trial.enter_context(Server([repository], environment={"CUDA_VISIBLE_DEVICES": first_gpu}))
+        _try_a_photo(server, model)  # once results are printed, it is too late to start again
+        cleanup.push(trial.pop_all())
+    return server, model, device
+
+
+def _try_a_photo(server: Server, model: str) -> None:
+    from boxsieve.client.model_client import Client
+
+    photo = io.BytesIO()
+    import_extra("PIL.Image", "demo").new("RGB", (64, 64), "grey").save(photo, "PNG")
+    with Client(server.grpc_url, model, {}) as client:
+        client.detect(photo.getvalue(), "a trial request failed")
+
+
+def _export_once(arguments: argparse.Namespace, target: str, plans_for: str = "") -> tuple[Path, str]:
+    """`plans_for` names the card and the TensorRT, since no other can load their plans."""
+    detector, built_in = arguments.detector, arguments.detector in BUILT_IN_DETECTORS
+    options = Options(
+        size=arguments.size,
+        class_names=arguments.class_names and read_class_names(arguments.class_names),
+        max_batch_size=_GPU_BATCH if built_in and target == "tensorrt" else None,
+        weights=arguments.weights,
+    )
+    files = [] if built_in else [Path(detector)]
     if options.weights is not None:
         files += sorted(options.weights.iterdir()) if options.weights.is_dir() else [options.weights]
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
-    key = hashlib.sha256(ascii((__version__, FORMAT_VERSION, detector, options, stamps)).encode()).hexdigest()[:12]
+    settings = (__version__, FORMAT_VERSION, detector, options, stamps, target, plans_for)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    repository = cache / "boxsieve" / "demo" / key
+    repository = cache / "boxsieve" / "demo" / hashlib.sha256(ascii(settings).encode()).hexdigest()[:12]
     if (marker := read_marker(repository)) is not None:
         return repository, marker["ensemble"]
-    exporting = import_extra("boxsieve.detectors.export", "demo")
-    return repository, exporting.export(detector, repository, options, report=flags.report)
+    export = import_extra("boxsieve.detectors.export", "demo").export
+    return repository, export(detector, repository, options, target=target, build=False, report=flags.report)

@@ -4,8 +4,10 @@ CuPy's own compile path flushes denormals to zero, which would set the GPU's res
 """
 
 import contextlib
+import ctypes
 import hashlib
 import os
+import sys
 import tempfile
 from pathlib import Path
 from types import ModuleType
@@ -26,9 +28,13 @@ class Compiled(NamedTuple):
 
 def load_nvrtc() -> ModuleType:
     """Return CuPy's binding. CuPy 13 cannot find the library of a pip install by itself."""
-    binding = import_extra("cupy.cuda", "cuda13").nvrtc
+    cuda = import_extra("cupy.cuda", "cuda13")
     import_extra("cuda.pathfinder", "cuda13").load_nvidia_dynamic_lib("nvrtc")
-    return binding
+    # That finds one library, and torch may have brought one for another CUDA than CuPy's.
+    wanted = f"nvidia/*/lib/libnvrtc.so.{cuda.driver.get_build_version() // 1000}"
+    if library := next((path for folder in sys.path for path in Path(folder).glob(wanted)), None):
+        ctypes.CDLL(str(library))
+    return cuda.nvrtc
 
 
 def compile_kernels(architecture: int) -> Compiled:
