@@ -6,8 +6,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # shellcheck source=scripts/venv.sh
 source scripts/venv.sh
 ensure_venv test
-# Only its trained face detector is used. Its own pins would downgrade torch, so no extra can name it.
-pip install --quiet --no-deps facenet-pytorch==2.6.0
+# Peers whose own pins would downgrade torch or bring a second OpenCV, so that no extra can name them.
+pip install --quiet --no-deps facenet-pytorch==2.6.0 ultralytics==8.4.190
 # shellcheck source=scripts/system_tools.sh
 source scripts/system_tools.sh
 

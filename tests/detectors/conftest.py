@@ -1,5 +1,7 @@
 import pytest
 
+from tests import emulator
+from tests.detectors.emulated_server import GPU
 from tests.detectors.tiny_detectors import TinyHead, save, yolo_columns
 
 
@@ -8,3 +10,10 @@ def yolo_file(tmp_path_factory):
     """An ONNX file that exports without flags."""
     path = tmp_path_factory.mktemp("yolo") / "yolo.onnx"
     return save(TinyHead(yolo_columns), path, metadata={"task": "detect", "names": {0: "ant", 1: "bee", 2: "cow"}})
+
+
+@pytest.fixture
+def gpu():
+    """The emulated device, as the GPU of `EmulatedServer`'s models."""
+    with emulator.install():
+        yield emulator.device(GPU)

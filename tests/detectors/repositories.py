@@ -1,12 +1,13 @@
 """Exporting through the command line, and checking a repository without a server."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf import text_format
+from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import triton_to_np_dtype
 
@@ -48,6 +49,19 @@ def check_repository(repository):
             _check_ensemble(config, configs)
         elif config.backend == "tensorrt" or parameters_of(config)["operator"] == "onnx":
             _check_graph(config, repository / name / "1" / "model.onnx")
+        elif parameters_of(config)["operator"] == "fused":
+            for step, graph_config in _fused_graphs(config).items():
+                _check_graph(graph_config, repository / name / "1" / step / "model.onnx")
+
+
+def _fused_graphs(config):
+    parameters, graphs = parameters_of(config), {}
+    for step in json.loads(parameters["steps"]):
+        if parameters[f"{step}.operator"] in ("onnx", "tensorrt"):
+            fields = {side: json.loads(parameters[f"{step}.{side}s"]) for side in ("input", "output")}
+            graphs[step] = model_config_pb2.ModelConfig(max_batch_size=config.max_batch_size)
+            json_format.ParseDict(fields, graphs[step], ignore_unknown_fields=True)
+    return graphs
 
 
 def _types(tensors):
@@ -60,7 +74,11 @@ def _check_graph(config, path):
     assert not _DATA_DEPENDENT & {node.op_type for node in graph.node}
     inferred = onnx.shape_inference.infer_shapes(onnx.load(path)).graph.value_info
     assert onnx.TensorProto.UINT8 not in {info.type.tensor_type.elem_type for info in inferred}  # TensorRT has none
-    for tensors, infos in ((config.input, graph.input), (config.output, graph.output)):
+    inputs = [each for each in config.input if each.name not in ("canvas_pixels", "canvas_placement")]
+    outputs = graph.output
+    if not config.name:  # a fused model's step lists only the outputs that it passes on
+        outputs = [info for info in outputs if info.name in _types(config.output)]
+    for tensors, infos in ((inputs, graph.input), (config.output, outputs)):
         assert [each.name for each in tensors] == [info.name for info in infos]
         for (data_type, dims), info in zip(_types(tensors).values(), infos, strict=True):
             batch, *sizes = (dim.dim_value for dim in info.type.tensor_type.shape.dim)

@@ -2,6 +2,7 @@
 
 import io
 
+import cv2
 import numpy as np
 import skimage.data
 from PIL import Image
@@ -10,6 +11,11 @@ from PIL import Image
 def photo(name, width=None, height=None):
     image = Image.fromarray(getattr(skimage.data, name)())
     return image.resize((width, height)) if width else image
+
+
+def scaled(image, width, height):
+    """As the default filter does."""
+    return Image.fromarray(cv2.resize(np.asarray(image), (width, height)))
 
 
 def encode(image, format="PNG", **options):

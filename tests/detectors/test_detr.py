@@ -18,9 +18,10 @@ from torchvision.transforms.functional import normalize
 from boxsieve.detectors import detr
 from boxsieve.detectors.options import Options
 from boxsieve.launcher.server import Server
+from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, ROOT, assert_matches_committed, export, read_configs, run
 from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
-from tests.serving.live import PATIENCE, Client
+from tests.serving.live import PATIENCE, Client, assert_same
 
 COCO_SAMPLE = Path(os.environ.get("BOXSIEVE_COCO_SAMPLE", ROOT.parent / "shared" / "coco_sample"))
 REFERENCE_AP = 0.448  # the same weights on each photo alone, without padding, a threshold or NMS
@@ -31,8 +32,9 @@ CANVAS = 1344
 def repositories(tmp_path_factory):
     folder, pipeline = tmp_path_factory.mktemp("detr"), detr.pipeline(Options())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(detr, "pipeline", lambda _: pipeline)  # traced once for both targets
-        return export("detr", folder / "cpu"), export("detr", folder / "tensorrt", *FOR_TENSORRT, "--fp16")
+        patch.setattr(detr, "pipeline", lambda _: pipeline)  # traced once for all
+        forms = {"cpu": [], "tensorrt": [*FOR_TENSORRT, "--fp16"], "fused": ["--fuse"]}
+        return [export("detr", folder / name, *flags) for name, flags in forms.items()]
 
 
 @pytest.fixture(scope="module")
@@ -53,15 +55,25 @@ def test_the_committed_configs_are_what_export_writes(repositories):
     assert_matches_committed(repositories[1], "detr")
 
 
-def test_the_ensembles_do_not_depend_on_the_target(repositories):
-    cpu, tensorrt = map(read_configs, repositories)
+def test_the_ensembles_depend_on_the_target_only_in_who_normalises_photos(repositories):
+    cpu, tensorrt = map(read_configs, repositories[:2])
+    for ensemble in (cpu["detr"], tensorrt["detr"]):
+        preprocess, network, _ = ensemble.ensemble_scheduling.step
+        for name in ("images", "canvas_pixels", "canvas_placement"):
+            assert preprocess.output_map.pop(name, None) == network.input_map.pop(name, None)
 
     assert (cpu["detr"], cpu["detr_tensor"]) == (tensorrt["detr"], tensorrt["detr_tensor"])
 
 
+def test_the_fused_model_gives_the_ensembles_answer(repositories, server):
+    request = as_request(encode(photo("coffee")))
+    with Client(server.grpc_url) as client:
+        assert_same(EmulatedServer(repositories[2]).ask("detr", request), client.ask("detr", request))
+
+
 def test_gives_the_detections_of_transformers(server):
     """The graph is traced with one image, so two show that its batch axis is really free."""
-    photos, sizes = [photo("coffee"), photo("astronaut", 300, 400)], [(1200, 800), (800, 1067)]
+    photos, sizes = [photo("coffee"), photo("astronaut", 300, 400)], [(1200, 800), (800, 1066)]
     canvases, masks = map(
         torch.cat, zip(*(on_canvas(x, *size) for x, size in zip(photos, sizes, strict=True)), strict=True)
     )
@@ -81,7 +93,7 @@ def test_gives_the_detections_of_transformers(server):
 
 def test_half_precision_finds_the_same_objects(repositories):
     feeds = {"images": on_canvas(photo("coffee"), 1200, 800)[0].numpy(), "im_shape": np.float32([[800, 1200]])}
-    graphs = [folder / "detr_network" / "1" / "model.onnx" for folder in repositories]
+    graphs = [folder / "detr_network" / "1" / "model.onnx" for folder in repositories[:2]]
 
     (scores, boxes), (half_scores, half_boxes) = (onnxruntime.InferenceSession(x).run(None, feeds) for x in graphs)
 

@@ -13,7 +13,15 @@ import boxsieve
 from boxsieve.launcher.server import Server
 from boxsieve.torch import efficient_nms
 from tests.detectors.repositories import FOR_TENSORRT, export, parameters_of, read_configs, run
-from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
+from tests.detectors.samples import (
+    as_request,
+    assert_same_detections,
+    channels_first,
+    detections_of,
+    encode,
+    photo,
+    scaled,
+)
 from tests.detectors.tiny_detectors import (
     BOXES,
     CLASSES,
@@ -82,7 +90,7 @@ def test_detect_returns_the_eager_models_detections_in_the_photos_pixels(server,
     original = photo("coffee", 300, 100)  # 96 x 32 on the canvas, below 16 rows of grey
     original.save(tmp_path / "wide.png")
     canvas = Image.new("RGB", (WIDTH, HEIGHT), (114, 114, 114))
-    canvas.paste(original.resize((96, 32), Image.Resampling.BILINEAR), (0, 16))
+    canvas.paste(scaled(original, 96, 32), (0, 16))
     (dets,), (labels,) = WRAPPED(torch.from_numpy(channels_first(canvas))[None])
     real = dets[:, 4] > 0
     boxes = ((dets[real, :4].numpy() - [0, 16, 0, 16]) * 300 / 96).clip(0, [300, 100, 300, 100])

@@ -4,7 +4,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch import nn
 from torchvision.models import detection
 
@@ -17,7 +16,15 @@ from tests.detectors.repositories import (
     read_configs,
     run,
 )
-from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
+from tests.detectors.samples import (
+    as_request,
+    assert_same_detections,
+    channels_first,
+    detections_of,
+    encode,
+    photo,
+    scaled,
+)
 from tests.serving.live import Client
 
 # The coarsest grid is 7 x 8, so its strides are 59 and 60. Boxes can be large enough for every pooled level.
@@ -94,7 +101,7 @@ def test_a_batch_of_different_photos_gives_torchvisions_detections(model, client
     answer = client.ask("faster_rcnn", as_request(*map(encode, photos)))
 
     for row, (image, size) in enumerate(zip(photos, sizes_on_canvas, strict=True)):
-        boxes, scores, classes = torchvision_detections(model, image.resize(size, Image.Resampling.BILINEAR))
+        boxes, scores, classes = torchvision_detections(model, scaled(image, *size))
         assert len(scores) >= 24
         assert len(set(classes)) > 1
         expected = boxes * (image.width / size[0]), scores, classes

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from boxsieve.steps.model import Model
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
-from boxsieve.steps.onnx_step import OnnxStep
 from boxsieve.steps.step import Request
+from boxsieve.steps.totals import Totals
 from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, save, yolo_rows
 
 MODEL = TinyHead(yolo_rows)
@@ -20,7 +21,11 @@ def folder(tmp_path_factory):
 
 def make_step(folder, input="pixels", output="output0", **parameters):
     tensor = TensorConfig("TYPE_FP32", (-1, -1, -1))
-    return OnnxStep(ModelConfig("network", parameters, {input: tensor}, {output: tensor}, folder))
+    return Model(
+        ModelConfig("network", {"operator": "onnx", **parameters}, {input: tensor}, {output: tensor}, folder),
+        Totals(),
+        print,
+    )
 
 
 def test_a_request_that_the_graph_refuses_fails_alone(folder):

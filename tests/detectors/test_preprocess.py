@@ -8,9 +8,10 @@ import pytest
 from PIL import ExifTags, Image
 
 from boxsieve.configs.config_text import parameter_text
+from boxsieve.steps.model import Model
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
-from boxsieve.steps.preprocess import PreprocessStep
 from boxsieve.steps.step import Request
+from boxsieve.steps.totals import Totals
 from tests.detectors.repositories import ROOT
 from tests.detectors.samples import as_request, channels_first, encode, photo
 
@@ -21,15 +22,16 @@ PALETTE = COLOUR.quantize()
 RED = Image.new("RGB", (40, 10), (255, 51, 0))
 
 
-def make_step(dims=(3, 64, 96), data_type="TYPE_FP32", **parameters):
+def make_step(dims=(3, 64, 96), data_type="TYPE_FP32", device_id=None, **parameters):
     config = ModelConfig(
         "preprocess",
-        {name: parameter_text(value) for name, value in parameters.items()},
+        {name: parameter_text(value) for name, value in ({"operator": "preprocess"} | parameters).items()},
         inputs={"image": TensorConfig("TYPE_STRING", (1,))},
         outputs={"images": TensorConfig(data_type, dims)},
         max_batch_size=4,
+        device_id=device_id,
     )
-    return PreprocessStep(config)
+    return Model(config, Totals(), print)
 
 
 def preprocess(*encoded, **settings):
@@ -70,11 +72,12 @@ SAVED_AS = {
 }
 
 
+@pytest.mark.parametrize("filter", ["pillow", "opencv"])
 @pytest.mark.parametrize("kind", SAVED_AS)
-def test_every_format_gives_the_picture(kind):
+def test_every_format_gives_the_picture(kind, filter):
     encoded, picture, mean_error = SAVED_AS[kind]
 
-    pixels = preprocess(encoded)["images"][0]
+    pixels = preprocess(encoded, filter=filter)["images"][0]
 
     assert np.abs(pixels - channels_first(picture.convert("RGB"))).mean() * 255 <= mean_error + 1e-4
 
@@ -84,10 +87,11 @@ def test_every_format_gives_the_picture(kind):
     ("orientation", "stored"),
     [(3, Image.Transpose.ROTATE_180), (5, Image.Transpose.TRANSPOSE), (6, Image.Transpose.ROTATE_90)],
 )
-def test_a_turned_photo_is_taken_as_a_viewer_shows_it(format, orientation, stored):
+@pytest.mark.parametrize("filter", ["pillow", "opencv"])
+def test_a_turned_photo_is_taken_as_a_viewer_shows_it(format, orientation, stored, filter):
     options = {"JPEG": {"quality": 98, "subsampling": 0}, "WEBP": {"lossless": True}}.get(format, {})
 
-    answer = preprocess(encode(COLOUR.transpose(stored), format, exif=oriented(orientation), **options))
+    answer = preprocess(encode(COLOUR.transpose(stored), format, exif=oriented(orientation), **options), filter=filter)
 
     assert answer["output_size"].tolist() == [[64, 96]]
     assert np.abs(answer["images"][0] - channels_first(COLOUR)).mean() * 255 < 2

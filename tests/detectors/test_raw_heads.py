@@ -9,7 +9,15 @@ from torchvision.ops import batched_nms, box_convert
 
 from boxsieve.launcher.server import Server
 from tests.detectors.repositories import export
-from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
+from tests.detectors.samples import (
+    as_request,
+    assert_same_detections,
+    channels_first,
+    detections_of,
+    encode,
+    photo,
+    scaled,
+)
 from tests.detectors.tiny_detectors import CLASSES, HEIGHT, WIDTH, TinyHead, corners, save, yolo_columns, yolo_rows
 from tests.serving.live import Client
 
@@ -54,10 +62,6 @@ def client(tmp_path_factory):
         yield client
 
 
-def resized(image, width, height):
-    return image.resize((width, height), Image.Resampling.BILINEAR)
-
-
 def best_class_nms(boxes, class_scores, score_threshold, iou_threshold):
     boxes, (scores, classes) = box_convert(boxes, "cxcywh", "xyxy"), class_scores.max(1)
     kept = [row for row in batched_nms(boxes, scores, classes, iou_threshold).tolist() if scores[row] > score_threshold]
@@ -66,7 +70,7 @@ def best_class_nms(boxes, class_scores, score_threshold, iou_threshold):
 
 
 def test_mask_channels_travel_with_their_box_and_never_become_classes(client):
-    pixels = torch.from_numpy(channels_first(resized(PHOTO, WIDTH, HEIGHT)))[None]
+    pixels = torch.from_numpy(channels_first(scaled(PHOTO, WIDTH, HEIGHT)))[None]
     (prediction,), prototypes = SEGMENTER(pixels)
     boxes, scores, classes = best_class_nms(prediction.T[:, :4], prediction.T[:, 4:7], 0.6, 0.45)
 
@@ -82,7 +86,7 @@ def test_mask_channels_travel_with_their_box_and_never_become_classes(client):
 
 def test_objectness_and_the_input_flags(client):
     canvas = Image.new("RGB", (WIDTH, HEIGHT))
-    canvas.paste(resized(TALL_PHOTO, 32, 64))
+    canvas.paste(scaled(TALL_PHOTO, 32, 64))
     pixels = (np.asarray(canvas)[..., ::-1] - [100, 110, 120]) / [50, 60, 70]
     (rows,) = WITH_OBJECTNESS(torch.tensor(pixels).float().permute(2, 0, 1)[None])
     boxes, scores, classes = best_class_nms(rows[:, :4], rows[:, 4:5] * rows[:, 5:], 0.25, 0.3)
@@ -94,7 +98,7 @@ def test_objectness_and_the_input_flags(client):
 
 
 def test_boxes_and_scores_in_every_other_convention(client):
-    (logits,), (fractions,) = TWO_OUTPUTS(torch.from_numpy(np.array(resized(TALL_PHOTO, WIDTH, HEIGHT)))[None])
+    (logits,), (fractions,) = TWO_OUTPUTS(torch.from_numpy(np.array(scaled(TALL_PHOTO, WIDTH, HEIGHT)))[None])
     classes, rows = torch.nonzero(logits.sigmoid() >= 0.6).T
     assert 0 in classes
     classes, rows = classes[classes > 0], rows[classes > 0]

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import threading
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from boxsieve.cuda.device import Strided
 from tests.emulator.build import build
 
 _one_kernel_at_a_time = threading.Lock()
+OWN_STREAM = 0x5EED
+_ALIGNMENT = 256
+_LIBC = ctypes.CDLL(None)
 _POISONS = (0xA5, 0xFF, 0x00, 0x7F)  # a negative number, NaN, a plausible start value, a huge number
 
 
@@ -53,6 +57,16 @@ class EmulatedArray:
         return self.memory.__dlpack__()
 
 
+def _aligned_bytes(size):
+    """Aligned as CUDA's allocations are. The block has just this size, so that the sanitizer sees an overrun."""
+    address = ctypes.c_void_p()
+    if _LIBC.posix_memalign(ctypes.byref(address), ctypes.c_size_t(_ALIGNMENT), ctypes.c_size_t(size)):
+        raise MemoryError(size)
+    block = (ctypes.c_uint8 * size).from_address(address.value)
+    weakref.finalize(block, _LIBC.free, address)
+    return np.frombuffer(block, np.uint8)
+
+
 @functools.cache
 def _library(folder, count_steps):
     sanitize = "BOXSIEVE_EMULATOR_SANITIZE" in os.environ
@@ -68,6 +82,7 @@ class EmulatedDevice:
     """`seed` sets the order of blocks, warps and lanes, and the poison in fresh memory. Seed 0 is index order.
 
     `launches` lists what ran, and `waits` counts host synchronisations.
+    `copies` lists the bytes of each copy to the device.
     An allocation above `memory_limit` bytes fails.
     """
 
@@ -75,10 +90,12 @@ class EmulatedDevice:
         self.index, self.kernels, self._count_steps = index, kernels, count_steps
         self.seed = int(os.environ.get("BOXSIEVE_EMULATOR_SEED", 1))
         self.memory_limit = 2**34
+        self._stream, self._fetches = 0, []
         self.reset_counts()
 
     def reset_counts(self):
         self.launches, self.waits, self.uploads, self.largest_allocation = [], 0, 0, 0
+        self.copies, self.fetched_bytes = [], 0
 
     def owns(self, array):
         return type(array) is EmulatedArray and array.device_id == self.index
@@ -93,21 +110,27 @@ class EmulatedDevice:
         return Strided(address, memory.shape, memory.strides, array.type_name, memory.itemsize, array)
 
     def stream(self):
-        return 0
+        return self._stream
+
+    def use_own_stream(self):
+        self._stream = OWN_STREAM
 
     def selected(self):
         return contextlib.nullcontext()
 
     def empty(self, shape, dtype):
-        item_type = np.dtype(dtype.name.lower())
-        memory, address = self.allocate(int(np.prod(shape, dtype=np.int64)) * item_type.itemsize)
-        return EmulatedArray(memory.view(item_type).reshape(shape), self.index), address
+        return self.new_array(shape, np.dtype(dtype.name.lower()))
+
+    def new_array(self, shape, dtype):
+        memory, address = self.allocate(int(np.prod(shape, dtype=np.int64)) * dtype.itemsize)
+        return EmulatedArray(memory.view(dtype).reshape(shape), self.index), address
 
     def allocate(self, size):
         if size > self.memory_limit:
             raise MemoryError(f"the emulated GPU cannot allocate {size:,} bytes")
         self.largest_allocation = max(self.largest_allocation, size)
-        memory = np.full(size, self._poison(), np.uint8)
+        memory = _aligned_bytes(size)
+        memory[:] = self._poison()
         return memory, memory.ctypes.data if size else 0
 
     def upload(self, data):
@@ -124,6 +147,17 @@ class EmulatedDevice:
         self.waits += 1
         return np.frombuffer(ctypes.string_at(address, size), np.uint8).copy()
 
+    def copy(self, target, source, size, owner):
+        self.copies.append(size)
+        ctypes.memmove(target, source, size)
+
+    def fetch(self, address, size):
+        """The bytes are poison until the next wait."""
+        self.fetched_bytes += size
+        host = np.full(size, self._poison(), np.uint8)
+        self._fetches.append((host, np.frombuffer(ctypes.string_at(address, size), np.uint8)))
+        return host
+
     def launch(self, launches, scratch=None, constants=None):
         for name, grid_x, grid_y, threads, argument in launches:
             with _one_kernel_at_a_time:
@@ -138,6 +172,8 @@ class EmulatedDevice:
 
     def synchronize(self):
         self.waits += 1
+        while self._fetches:
+            np.copyto(*self._fetches.pop())
 
     def _poison(self):
         return _POISONS[(self.seed - 1) % len(_POISONS)]

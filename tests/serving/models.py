@@ -6,15 +6,15 @@ from pathlib import Path
 
 from boxsieve.configs.config_text import write_model
 from boxsieve.configs.operator_config import operator_config
+from boxsieve.steps.model import Model
 from boxsieve.steps.model_config import ModelConfig
-from boxsieve.steps.operator_step import OperatorStep
 from boxsieve.steps.totals import Totals
 from tests.serving.live import PATIENCE, wait_for
 
 
 def build_step(config, device_id=None, totals=None, warn=print):
     """Load an operator model in this process."""
-    return OperatorStep(ModelConfig.from_fields(config, device_id), totals or Totals(), warn)
+    return Model(ModelConfig.from_fields(config, device_id), totals or Totals(), warn)
 
 
 def always_batching(config, size):

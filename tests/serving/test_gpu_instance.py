@@ -49,8 +49,8 @@ def on_gpu(tensors, device_id=GPU):
 
 
 def from_gpu(answer):
-    assert all(array.device_id == GPU for array in answer.values() if 0 not in array.shape)
-    return {name: array if 0 in array.shape else download(array) for name, array in answer.items()}
+    assert all(array.device_id == GPU for array in answer.values())
+    return {name: download(array) for name, array in answer.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -143,7 +143,14 @@ def test_gpu_outputs_go_to_triton_through_dlpack(monkeypatch):
     with contextlib.closing(
         module.Instance(arguments | {"model_name": "yolo", "model_repository": "yolo", "model_version": "1"})
     ) as instance:
-        instance.execute([SimpleNamespace(inputs=lambda: inputs, parameters=lambda: json.dumps(request.parameters))])
+        names, parameters = [each["name"] for each in config["output"]], json.dumps(request.parameters)
+        instance.execute(
+            [
+                SimpleNamespace(
+                    inputs=lambda: inputs, parameters=lambda: parameters, requested_output_names=lambda: names
+                )
+            ]
+        )
 
     through_dlpack = dict(call.args for call in triton.Tensor.from_dlpack.call_args_list)
     from_host = dict(call.args for call in triton.Tensor.call_args_list)

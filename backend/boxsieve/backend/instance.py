@@ -2,6 +2,8 @@
 
 import json
 import traceback
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,11 @@ import triton_python_backend_utils as triton
 from boxsieve.backend.metrics import Publisher
 from boxsieve.backend.triton_config import read_config
 from boxsieve.core.engine import Array
-from boxsieve.steps.model_config import ModelConfig
-from boxsieve.steps.step import Answer, Request, Step
+from boxsieve.steps.model import Model
+from boxsieve.steps.step import Answer, Request
 from boxsieve.steps.totals import Totals
+from boxsieve.tensorrt import runtime
+from boxsieve.tensorrt.loaded_plan import LoadedPlan
 
 # Triton's NumPy bindings lose data under NumPy 2, and its DLPack import crashes on NumPy 1's arrays.
 _NUMPY_1 = np.__version__.startswith("1.")
@@ -20,13 +24,13 @@ _NO_PARAMETERS: dict[str, Any] = {}
 
 
 class Instance:
-    def __init__(self, arguments: dict[str, str]) -> None:
+    """`load_plan` lets a benchmark or a test put another network in TensorRT's place."""
+
+    def __init__(self, arguments: dict[str, str], load_plan: Callable[[Path], LoadedPlan] = runtime.load_plan) -> None:
         config = read_config(arguments)
         self._name, self._totals = config.name, Totals()
-        self._step = _build_step(config, self._totals)
-        config.reject_unread_parameters()
+        self._model = Model(config, self._totals, triton.Logger.log_warn, load_plan)
         self._byte_inputs = {name for name, tensor in config.inputs.items() if tensor.data_type == "TYPE_STRING"}
-        self._output_names = tuple(config.outputs)
         self._publisher = None
         try:
             self._publisher = Publisher(triton.MetricFamily, config, self._totals)
@@ -35,12 +39,13 @@ class Instance:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         self._totals.requests_in_progress = len(requests)
+        batch = [self._read(request) for request in requests]
         try:
-            answers = self._step.execute([self._read(request) for request in requests])
+            answers = self._model.execute(batch)
         except Exception as error:
             answers = [error] * len(requests)
         self._totals.requests_in_progress = 0
-        return [self._respond(answer) for answer in answers]
+        return list(map(self._respond, batch, answers))
 
     def close(self) -> None:
         if self._publisher is not None:
@@ -56,11 +61,11 @@ class Instance:
                 tensors[name] = tensor.as_numpy()
             else:
                 tensors[name] = np.require(np.from_dlpack(tensor), requirements="A")  # Triton packs tensors unaligned
-        return Request(tensors, _parameters(request))
+        return Request(tensors, _parameters(request), request.requested_output_names())
 
-    def _respond(self, answer: Answer) -> Any:
+    def _respond(self, request: Request, answer: Answer) -> Any:
         if not isinstance(answer, Exception):
-            return triton.InferenceResponse([_output(name, answer[name]) for name in self._output_names])
+            return triton.InferenceResponse([_output(name, answer[name]) for name in request.wanted_outputs or ()])
         if isinstance(answer, ValueError | TypeError):
             self._totals.refusals += 1
             error = triton.TritonError(str(answer), triton.TritonError.INVALID_ARG)
@@ -69,22 +74,6 @@ class Instance:
             triton.Logger.log_error(f"{self._name}: {''.join(traceback.format_exception(answer))}")
             error = triton.TritonError(f"{type(answer).__name__}: {answer}", triton.TritonError.INTERNAL)
         return triton.InferenceResponse([], error)
-
-
-def _build_step(config: ModelConfig, totals: Totals) -> Step:
-    """Each kind is imported on demand, so that an operator needs neither Pillow nor ONNX Runtime."""
-    operator = config.parameter("operator", str)
-    if operator == "preprocess":
-        from boxsieve.steps.preprocess import PreprocessStep
-
-        return PreprocessStep(config)
-    if operator == "onnx":
-        from boxsieve.steps.onnx_step import OnnxStep
-
-        return OnnxStep(config)
-    from boxsieve.steps.operator_step import OperatorStep
-
-    return OperatorStep(config, totals, triton.Logger.log_warn)
 
 
 def _parameters(request: Any) -> dict[str, Any]:
@@ -96,8 +85,10 @@ def _parameters(request: Any) -> dict[str, Any]:
 
 
 def _output(name: str, array: Array) -> Any:
+    if 0 in array.shape:  # Triton shares GPU memory by its address, and an empty array has none
+        return triton.Tensor(name, np.empty(array.shape, array.dtype))
     if isinstance(array, np.ndarray):
-        if _NUMPY_1 or not array.size:
+        if _NUMPY_1:
             return triton.Tensor(name, array)
         array = np.require(array, requirements=["C", "W"])  # what DLPack can export
     return triton.Tensor.from_dlpack(name, array)

@@ -11,9 +11,12 @@ def read_config(arguments: Mapping[str, str]) -> ModelConfig:
     """Read the argument of `TritonPythonModel.initialize`."""
     config = json.loads(arguments["model_config"])
     on_gpu = arguments["model_instance_kind"] == "GPU"
+    parameters = {name: value["string_value"] for name, value in config.get("parameters", {}).items()}
+    if config.get("backend") == "tensorrt" or config.get("platform") == "tensorrt_plan":
+        parameters["operator"] = "tensorrt"  # this Triton has no TensorRT backend of its own
     return ModelConfig(
         name=arguments["model_name"],
-        parameters={name: value["string_value"] for name, value in config.get("parameters", {}).items()},
+        parameters=parameters,
         inputs=tensor_configs(config["input"]),
         outputs=tensor_configs(config["output"]),
         folder=Path(arguments["model_repository"]),

@@ -20,19 +20,22 @@ from boxsieve.detectors.options import (
     Options,
     ScoreFormat,
 )
+from boxsieve.steps.canvas import Filter
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("detector", metavar="DETECTOR", help=f"{', '.join(BUILT_IN_DETECTORS)}, or the path of an ONNX file")
     add("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder, or an earlier export to replace")
-    add("--name", help="of the ensemble (default: the detector's, or the file's)")
+    add("--name", help="of the model (default: the detector's, or the file's)")
     add("--target", choices=("cpu", "tensorrt"), default="cpu", help="what runs the networks (default: %(default)s)")
+    add("--fuse", action="store_true", help="run all steps in one model and process, in place of an ensemble")
     add("--fp16", action="store_true", help="for tensorrt: run convolutions and matrix products in half precision")
     add("--no-build", action="store_true", help="for tensorrt: leave the plans to DIR/build_plans.sh")
     add("--max-batch-size", type=flags.positive, metavar="N", help=f"default: {DEFAULT_MAX_BATCH_SIZE}")
+    add("--filter", choices=get_args(Filter), help="whose bilinear filter scales photos (default: the detector's own)")
     add_model_flags(parser)
-    flags.add_nms_flags(parser, "The ensemble's defaults, in place of the detector's own.")
+    flags.add_nms_flags(parser, "The model's defaults, in place of the detector's own.")
 
     add = parser.add_argument_group("an ONNX file's input", "A value is (pixel - mean) / std.").add_argument
     sizes = "for tensorrt and a dynamic input: the sizes that NAME_tensor takes (default: only --size)"
@@ -80,12 +83,14 @@ def run(arguments: argparse.Namespace) -> int:
             target=arguments.target,
             fp16=arguments.fp16,
             build=not arguments.no_build,
+            fuse=arguments.fuse,
             report=flags.report,
         )
     finally:
         signal.signal(signal.SIGTERM, previous)
 
-    print(f"Wrote the ensembles {name} and {name}_tensor for the target {arguments.target}. Next:")
+    kind = "fused models" if arguments.fuse else "ensembles"
+    print(f"Wrote the {kind} {name} and {name}_tensor for the target {arguments.target}. Next:")
     if arguments.no_build:
         print(f"  {shlex.quote(str(arguments.out.absolute() / exporting.BUILD_SCRIPT))}  # where Triton runs")
     print(f"  boxsieve serve {shlex.quote(str(arguments.out))}\n  boxsieve detect PHOTO --model {name}")

@@ -1,6 +1,7 @@
 """How the engine is compiled. It uses no fast-math, so the order of float operations is the source's."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,14 @@ compiled = numba.njit(no_cpython_wrapper=True, forceinline=False, **OPTIONS)
 inlined = numba.njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)
 # For the outermost functions: each that Numba compiles by itself has everything below it optimised again.
 pasted = numba.njit(inline="always", **OPTIONS)
+
+
+def cached_on_disk(function: Callable[..., Any], signature: Any, **options: Any) -> Callable[..., Any]:
+    """Compile a function that Python calls, or load it. It runs without the GIL."""
+    try:
+        return numba.njit(signature, cache=True, nogil=True, **options)(function)
+    except (RuntimeError, OSError):  # no folder that Numba would cache in can be written
+        return numba.njit(signature, nogil=True, **options)(function)
 
 
 @intrinsic

@@ -7,7 +7,7 @@ import numba
 from numba.core import event
 
 from boxsieve.core.table import ROW
-from boxsieve.cpu.compiler import OPTIONS, source_digest
+from boxsieve.cpu.compiler import OPTIONS, cached_on_disk, source_digest
 from boxsieve.cpu.memory import ALIGNMENT, pointer
 from boxsieve.cpu.pack import pack_every_box, pack_job
 from boxsieve.cpu.protocol import DECODE, FOUND, PACK, SEARCH, WORKSPACE
@@ -54,7 +54,4 @@ def compile_entry() -> Callable[..., int]:
 
     signature = numba.int64(*[numba.int64] * 10)
     with event.install_listener("numba:compile", _CompileNotice()):
-        try:
-            return numba.njit(signature, cache=True, nogil=True, **OPTIONS)(execute)
-        except (RuntimeError, OSError):  # no folder that Numba would cache in can be written
-            return numba.njit(signature, nogil=True, **OPTIONS)(execute)
+        return cached_on_disk(execute, signature, **OPTIONS)

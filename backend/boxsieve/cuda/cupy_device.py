@@ -20,6 +20,7 @@ class CupyDevice:
     def __init__(self, index: int) -> None:
         self.index = index
         self._gpu = open_gpu(index)
+        self._in_transfer: list[object] = []
 
     def owns(self, array: Array) -> bool:
         return isinstance(array, cupy.ndarray) and array.data.device_id == self.index
@@ -37,11 +38,18 @@ class CupyDevice:
     def selected(self) -> AbstractContextManager[object]:
         return cuda.Device(self.index)
 
+    def use_own_stream(self) -> None:
+        with cuda.Device(self.index):
+            self._own_stream = cuda.Stream(non_blocking=True).use()
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Array, int]:
+        return self.new_array(shape, _OUTPUT_TYPES[dtype])
+
+    def new_array(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Array, int]:
         if runtime.getDevice() != self.index:
             with cuda.Device(self.index):
-                return self.empty(shape, dtype)
-        array = cupy.ndarray(shape, _OUTPUT_TYPES[dtype])
+                return self.new_array(shape, dtype)
+        array = cupy.ndarray(shape, dtype)
         return array, array.data.ptr
 
     def allocate(self, size: int) -> tuple[object, int]:
@@ -64,9 +72,22 @@ class CupyDevice:
     def download(self, address: int, size: int) -> np.ndarray:
         return self._gpu.download(address, size, self.stream())
 
+    def copy(self, target: int, source: int, size: int, owner: object) -> None:
+        if size:
+            self._in_transfer.append(owner)
+            runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self.stream())
+
+    def fetch(self, address: int, size: int) -> np.ndarray:
+        if not size:
+            return np.empty(0, np.uint8)
+        pinned = cuda.alloc_pinned_memory(size)  # a copy to pageable memory would wait
+        self.copy(pinned.ptr, address, size, pinned)
+        return np.frombuffer(pinned, np.uint8, size)
+
     def launch(self, launches: Sequence[Launch], scratch: object = None, constants: object = None) -> None:
         # CuPy's pool knows nothing of graphs, and would hand a captured call's scratch to someone else.
         self._gpu.launch(launches, self.stream(), (scratch, constants))
 
     def synchronize(self) -> None:
         self._gpu.synchronize(self.stream())
+        self._in_transfer.clear()

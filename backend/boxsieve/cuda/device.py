@@ -70,3 +70,19 @@ class Device(Protocol):
         """Queue kernels. If a graph captures them, the memory of `scratch` and `constants` stays valid for it."""
 
     def synchronize(self) -> None: ...
+
+
+class ServingDevice(Device, Protocol):
+    """What a model instance asks beyond that. None of it waits for the stream."""
+
+    def use_own_stream(self) -> None:
+        """Leave the default stream, on which TensorRT would wait for every execution."""
+
+    def new_array(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Array, int]:
+        """As `empty`, of any type. Like `allocate`'s, the address is a multiple of 256."""
+
+    def copy(self, target: int, source: int, size: int, owner: object) -> None:
+        """Copy bytes to the GPU, from either side. The source's `owner` is held until the next `synchronize`."""
+
+    def fetch(self, address: int, size: int) -> np.ndarray:
+        """Return host bytes, which hold the GPU's only after the next `synchronize`."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from boxsieve.core.plan import Plan
-from boxsieve.cuda.device import Device, Launch
+from boxsieve.cuda.device import Device, Launch, ServingDevice
 from boxsieve.cuda.footprint import Footprint
 from boxsieve.cuda.schedule import IMAGE, SET_UP, WORK, Schedule, Step
 
@@ -56,6 +56,10 @@ class CudaSurvivors:
 
     def candidates(self) -> int:
         return int(self._images["selected"].sum(dtype=np.int64))
+
+    def fetch_counts(self, device: ServingDevice) -> None:
+        """Have the counts come with the stream's next wait, so that `total` and `candidates` need none of their own."""
+        self._images = device.fetch(self._address, self.schedule.images * IMAGE.itemsize).view(IMAGE)
 
     def pack(self, table: bytearray) -> None:
         self.launch(table, self.schedule.pack, rows_only=True)

@@ -28,6 +28,7 @@ THREADS = {
     "pack_outputs": 512,
     "decode_every_box": DECODE_TILE,
     "copy_strided": 256,
+    "normalize_canvas": 256,
 }
 KERNEL_NAMES = tuple(THREADS)
 
@@ -40,6 +41,7 @@ ORIGIN = struct.Struct("qiii4x")  # a plan's scratch offset, and its first group
 WORK = struct.Struct("qqqqi4x")  # addresses of images, segments, groups and rows; the first rank of the wave
 SET_UP = struct.Struct(f"{WORK.size}sqqii{INLINE_TABLE_BYTES}s")  # work, scratch, upload, count, rows only, table
 COPY = struct.Struct(f"qqqii{MAX_AXES}q{MAX_AXES}q")  # source, target, count, item size, axes, shape, strides
+NORMALIZE = struct.Struct("3q9i4x")  # see `normalize_launch`
 
 Geometry: TypeAlias = tuple[str, int, int, int]  # a launch without its argument
 Step: TypeAlias = tuple[Geometry, int]  # and the first rank of its wave
@@ -104,3 +106,11 @@ def copy_launch(source: Strided, target: int) -> Launch:
     axes = (len(source.shape), *source.shape, *unused, *source.byte_strides, *unused)
     argument = COPY.pack(source.address, target, count, source.item_size, *axes)
     return (*spread("copy_strided", 1, tiles(count, THREADS["copy_strided"])), argument)
+
+
+def normalize_launch(
+    addresses: tuple[int, int, int], width: int, height: int, placement: Sequence[int], form: tuple[int, bool, bool]
+) -> Launch:
+    """`addresses` are of the pixels, the table and the image. `form` is the item size, channels last, and BGR."""
+    geometry = spread("normalize_canvas", tiles(width, THREADS["normalize_canvas"]), height)
+    return (*geometry, NORMALIZE.pack(*addresses, width, height, *placement, *form))

@@ -68,7 +68,7 @@ class CudaSpace:
         return self.device.inspect(array)
 
     def describe(self, array: Array) -> tuple[tuple[int, ...], tuple[int, ...], str]:
-        address, shape, byte_strides, dtype, item_size, _ = self._strided(array)
+        address, shape, byte_strides, dtype, item_size, _ = self.strided(array)
         item_size = max(item_size, 1)  # types of no size are refused by name
         # One misaligned load ends the process's CUDA context, and a client picks its shared memory's offset.
         if address % item_size or any(stride % item_size for stride in byte_strides):
@@ -76,7 +76,7 @@ class CudaSpace:
         return shape, tuple(stride // item_size for stride in byte_strides), dtype
 
     def contiguous(self, array: Array) -> Array:
-        source = self._strided(array)
+        source = self.strided(array)
         strides = packed_strides(source.shape, source.item_size)
         if (source.byte_strides == strides and source.address % max(source.item_size, 1) == 0) or 0 in source.shape:
             return array
@@ -85,13 +85,13 @@ class CudaSpace:
         return Adopted(source._replace(address=address, byte_strides=strides, owner=owner), self)
 
     def to_numpy(self, array: Array) -> np.ndarray:
-        packed = self._strided(self.contiguous(array))
+        packed = self.strided(self.contiguous(array))
         data = self.device.download(packed.address, math.prod(packed.shape) * packed.item_size)
         if packed.dtype == "bfloat16":
             return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(packed.shape)
         return data.view(packed.dtype).reshape(packed.shape)
 
-    def _strided(self, array: Array) -> Strided:
+    def strided(self, array: Array) -> Strided:
         return array.strided if type(array) is Adopted else self.device.strided(array)
 
     def _upload(self, host: np.ndarray, dtype: str) -> Adopted:

@@ -1,5 +1,6 @@
 """What DETR and Faster R-CNN share: their canvas, their last step and their ensembles' tensors."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,21 +9,26 @@ import torch
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, Options
 from boxsieve.detectors.pipeline import DETECTIONS, NMS, PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
-from boxsieve.steps.canvas import Canvas
+from boxsieve.steps.canvas import Canvas, Filter, Rounding
 
 NETWORK_INPUTS = tensors_of(PREPROCESS, "images", "im_shape")
-# Both are trained at a short edge of 800 and a long one of at most 1333, which is rounded up to the stride here.
+# Both are trained at a short edge of 800 and a long one of at most 1333, which a canvas rounds up to the stride.
 SHORT_EDGE, LONG_EDGE = 800, 1344
+_LONGEST_PHOTO = 1333
 _COARSEST_STRIDE = 32
 
 
-def imagenet_canvas(options: Options, default_size: tuple[int, int]) -> Canvas:
-    """A photo has its training size, as far as it fits. On a canvas that the user chose, it is as large as fits."""
+def imagenet_canvas(options: Options, default_size: tuple[int, int], filter: Filter, rounding: Rounding) -> Canvas:
+    """With sides of 800 or 1344, a photo has its training size if that fits. Otherwise it is as large as fits."""
     height, width = options.size or default_size
     if height % _COARSEST_STRIDE or width % _COARSEST_STRIDE:
         raise BoxsieveError(f"--size: expected multiples of {_COARSEST_STRIDE}, got {height}x{width}")
-    short_edge = None if options.size else SHORT_EDGE
-    return Canvas(height, width, "pad", short_edge, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+    canvas = Canvas(
+        height, width, "pad", mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), filter=options.filter or filter
+    )
+    if {height, width} <= {SHORT_EDGE, LONG_EDGE}:
+        return dataclasses.replace(canvas, short_edge=SHORT_EDGE, long_edge=_LONGEST_PHOTO, rounding=rounding)
+    return canvas
 
 
 def example_inputs(canvas: Canvas) -> dict[str, torch.Tensor]:
@@ -49,4 +55,15 @@ def finish_with_nms(
         twin_outputs=detections,
         class_names=class_names,
         max_batch_size=options.max_batch_size or DEFAULT_MAX_BATCH_SIZE,
+        notes=[]
+        if canvas.short_edge is None or canvas.height == canvas.width == LONG_EDGE
+        else [_smaller_photos(canvas)],
+    )
+
+
+def _smaller_photos(canvas: Canvas) -> str:
+    kinds = [kind for kind, side in (("upright", canvas.height), ("landscape", canvas.width)) if side < LONG_EDGE]
+    return (
+        f"On this canvas, {' and '.join(kinds)} photos are scaled smaller than the detector's framework scales them: "
+        f"--size {LONG_EDGE} has room for all"
     )

@@ -1,19 +1,22 @@
-"""A pipeline's Triton configs: one model for each step, the photo ensemble, and its twin."""
+"""A pipeline's Triton configs: the photo model and its twin, as ensembles with a model for each step, or fused."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.scheduling import QUEUE_TIMEOUT_SECONDS, scheduling
+from boxsieve.detectors.fused_config import Config, fused_config
 from boxsieve.detectors.graphs import Tensor
 from boxsieve.detectors.pipeline import NMS, PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
 from boxsieve.detectors.step_limits import raised_limits
 from boxsieve.steps import preprocess
+from boxsieve.steps.canvas import Canvas
+from boxsieve.steps.canvas_config import IMAGES, PIXELS, PLACEMENT, canvas_parameters, pixel_tensors
+from boxsieve.steps.model_config import TensorConfig
 
 Target = Literal["cpu", "tensorrt"]
-Config = dict[str, Any]
 Dims = tuple[int, ...]
 
 _ON_CPU = {"instance_group": [{"count": 1, "kind": "KIND_CPU"}]}
@@ -22,7 +25,23 @@ _GRAPH_QUEUE_SIZE = 64  # each waiting request holds a whole canvas, or feature 
 _TIMEOUT_SECONDS = {"tensorrt": QUEUE_TIMEOUT_SECONDS, "cpu": 600}  # a photo can take a CPU seconds
 
 
-def model_configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
+def model_configs(pipeline: Pipeline, name: str, target: Target, fuse: bool = False) -> list[Config]:
+    models = _step_configs(pipeline, name, target)
+    twin_wiring = {step.name: dict(step.sources) for step in pipeline.steps}
+    wiring = {PREPROCESS: {preprocess.INPUT: preprocess.INPUT}, **twin_wiring}
+    wiring[NMS] = wiring[NMS] | tensors_of(PREPROCESS, "output_transform", "output_size")
+    if not fuse and pipeline.canvas.dtype != "uint8":
+        _hand_over_pixels(pipeline.canvas, models, wiring, target)
+    photo = _ensemble_config(name, models, wiring, {preprocess.INPUT: preprocess.INPUT}, pipeline.outputs)
+    twin = _ensemble_config(f"{name}_tensor", models, twin_wiring, pipeline.twin_inputs, pipeline.twin_outputs)
+    if pipeline.class_names is not None:
+        photo["parameters"] = twin["parameters"] = {"class_names": list(pipeline.class_names)}
+    if fuse:
+        return [fused_config(ensemble, models, _network_scheduling(target)) for ensemble in (photo, twin)]
+    return [photo, twin, *models.values()]
+
+
+def _step_configs(pipeline: Pipeline, name: str, target: Target) -> dict[str, Config]:
     models = {PREPROCESS: _preprocess_config(pipeline, f"{name}_{PREPROCESS}")}
     largest = _output_dims(PREPROCESS, models[PREPROCESS])
     for step in pipeline.steps:
@@ -34,15 +53,29 @@ def model_configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]
             config["parameters"] |= raised_limits(config, {key: largest[each] for key, each in step.sources.items()})
             largest |= _output_dims(step.name, config)
         models[step.name] = config
+    return models
 
-    twin_wiring = {step.name: dict(step.sources) for step in pipeline.steps}
-    wiring = {PREPROCESS: {preprocess.INPUT: preprocess.INPUT}, **twin_wiring}
-    wiring[NMS] = wiring[NMS] | tensors_of(PREPROCESS, "output_transform", "output_size")
-    photo = _ensemble_config(name, models, wiring, {preprocess.INPUT: preprocess.INPUT}, pipeline.outputs)
-    twin = _ensemble_config(f"{name}_tensor", models, twin_wiring, pipeline.twin_inputs, pipeline.twin_outputs)
-    if pipeline.class_names is not None:
-        photo["parameters"] = twin["parameters"] = {"class_names": list(pipeline.class_names)}
-    return [photo, twin, *models.values()]
+
+def _hand_over_pixels(
+    canvas: Canvas, models: dict[str, Config], wiring: dict[str, dict[str, str]], target: Target
+) -> None:
+    """Edit an ensemble so that a photo leaves its first process as uint8, a quarter of the float canvas."""
+    if target == "tensorrt":  # a plan has one input type, and the twin's is float: so normalise before it, on its GPU
+        models[PREPROCESS]["instance_group"] = [models[PREPROCESS]["instance_group"][0] | {"kind": "KIND_GPU"}]
+        return
+    pixels = _served_tensors(pixel_tensors(canvas))
+    models[PREPROCESS]["output"] += pixels
+    for step, sources in wiring.items():
+        if sources.get(IMAGES) == f"{PREPROCESS}.{IMAGES}":
+            wiring[step] = {key: x for key, x in sources.items() if key != IMAGES} | tensors_of(
+                PREPROCESS, PIXELS, PLACEMENT
+            )
+            model = models[step]
+            model["input"] = [
+                each | {"optional": each["name"] in (IMAGES, PIXELS, PLACEMENT) or None}
+                for each in model["input"] + pixels
+            ]
+            model["parameters"] |= canvas_parameters(canvas, values_only=True)
 
 
 def _output_dims(step: str, config: Config, known: Mapping[str, Dims] | None = None) -> dict[str, Dims]:
@@ -52,29 +85,34 @@ def _output_dims(step: str, config: Config, known: Mapping[str, Dims] | None = N
 
 def _preprocess_config(pipeline: Pipeline, name: str) -> Config:
     canvas = pipeline.canvas
-    outputs = [Tensor(preprocess.CANVAS_OUTPUT, np.dtype(canvas.dtype), canvas.shape)]
-    outputs += [Tensor(each, np.dtype(np.float32), (size,)) for each, size in preprocess.GEOMETRY_OUTPUTS.items()]
+    images = _tensor_configs([Tensor(IMAGES, np.dtype(canvas.dtype), canvas.shape)])
     return {
         "name": name,
         "backend": "boxsieve",
         "max_batch_size": pipeline.max_batch_size,
         "input": [{"name": preprocess.INPUT, "data_type": "TYPE_STRING", "dims": [1]}],
-        "output": _tensor_configs(outputs),
+        "output": [*images, *_served_tensors(preprocess.GEOMETRY_OUTPUTS)],
         **scheduling() | _ON_CPU,
-        "parameters": {"operator": "preprocess", **preprocess.canvas_parameters(canvas)},
+        "parameters": {"operator": "preprocess", **canvas_parameters(canvas)},
     }
 
 
 def _graph_config(step: GraphStep, name: str, max_batch_size: int, target: Target) -> Config:
-    config = {
+    return {
         "name": name,
         "backend": "tensorrt" if target == "tensorrt" else "boxsieve",
         "max_batch_size": max_batch_size,
         "input": _tensor_configs(map(Tensor.declared_by, step.graph.graph.input)),
         "output": _tensor_configs(map(Tensor.declared_by, step.graph.graph.output)),
-        **scheduling(_TIMEOUT_SECONDS[target], queue_size=_GRAPH_QUEUE_SIZE),
+        **_network_scheduling(target),
+        # Triton's own TensorRT backend ignores the parameter. Ours needs it, to get its inputs on the GPU.
+        "parameters": {"FORCE_CPU_ONLY_INPUT_TENSORS": "no"} if target == "tensorrt" else {"operator": "onnx"},
     }
-    return config | (_ON_GPU if target == "tensorrt" else {**_ON_CPU, "parameters": {"operator": "onnx"}})
+
+
+def _network_scheduling(target: Target) -> Config:
+    queue = scheduling(_TIMEOUT_SECONDS[target], queue_size=_GRAPH_QUEUE_SIZE)
+    return queue | (_ON_GPU if target == "tensorrt" else _ON_CPU)
 
 
 def _operator_config(step: OperatorStep, name: str, max_batch_size: int, target: Target) -> Config:
@@ -95,6 +133,10 @@ def _tensor_configs(tensors: Iterable[Tensor]) -> list[Config]:
         {"name": name, "data_type": f"TYPE_{dtype.name.upper().replace('FLOAT', 'FP')}", "dims": list(dims)}
         for name, dtype, dims in tensors
     ]
+
+
+def _served_tensors(tensors: Mapping[str, TensorConfig]) -> list[Config]:
+    return [{"name": name, "data_type": each.data_type, "dims": list(each.dims)} for name, each in tensors.items()]
 
 
 def _ensemble_config(

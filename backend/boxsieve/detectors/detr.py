@@ -26,7 +26,7 @@ _NMS_PARAMETERS = {
 
 def pipeline(options: Options) -> Pipeline:
     options.allow_only(["weights"], "detr")
-    canvas = imagenet_canvas(options, (LONG_EDGE, LONG_EDGE))  # DETR has one scale, so upright photos need the room
+    canvas = canvas_for(options)
     model = load_model(options.weights)
     labels = model.config.id2label
     class_names = options.class_names or [labels[index] for index in range(len(labels))]
@@ -36,6 +36,11 @@ def pipeline(options: Options) -> Pipeline:
     steps = [GraphStep("network", graph, NETWORK_INPUTS)]
     sources = tensors_of("network", "scores", "boxes")
     return finish_with_nms(canvas, steps, sources, _NMS_PARAMETERS, class_names, options)
+
+
+def canvas_for(options: Options) -> Canvas:
+    """DETR has one scale, so upright photos need the room."""
+    return imagenet_canvas(options, (LONG_EDGE, LONG_EDGE), "pillow", "detr")
 
 
 def load_model(folder: Path | None = None) -> nn.Module:

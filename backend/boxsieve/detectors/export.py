@@ -8,7 +8,9 @@ import onnx
 
 from boxsieve.configs.config_text import write_model
 from boxsieve.core.errors import BoxsieveError, import_extra
+from boxsieve.core.files import link_or_copy
 from boxsieve.detectors.configs import Target, model_configs
+from boxsieve.detectors.fused_config import Config
 from boxsieve.detectors.graphs import Tensor, declared_shape
 from boxsieve.detectors.half_precision import to_half_precision
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
@@ -30,9 +32,10 @@ def export(
     target: Target = "cpu",
     fp16: bool = False,
     build: bool = True,
+    fuse: bool = False,
     report: Callable[[str], None] = lambda _: None,
 ) -> str:
-    """Export a built-in detector or an ONNX file, and return the name of its photo ensemble."""
+    """Export a built-in detector or an ONNX file, and return the name of its photo model."""
     name = re.sub(r"^\W|[^\w.-]", "_", Path(detector).stem, flags=re.ASCII) if name is None else name
     if not _MODEL_NAME.fullmatch(name):
         raise BoxsieveError(f"--name: expected letters, digits, '_', '.' and '-', got {name!r}")
@@ -44,10 +47,11 @@ def export(
         pipeline = _pipeline(detector, options, target)
         for note in pipeline.notes:
             report(note)
-        for config in model_configs(pipeline, name, target):
+        configs = model_configs(pipeline, name, target, fuse)
+        for config in configs:
             # Triton needs the version folder, and git, zip and object stores drop an empty one.
             (write_model(repository, config) / "1" / ".keep").touch()
-        recipes = _write_graphs(repository, pipeline, name, fp16)
+        recipes = _write_graphs(repository, pipeline, name, configs, fp16)
         if target == "tensorrt":
             (repository / BUILD_SCRIPT).write_text(build_script(recipes), encoding="utf-8")
             (repository / BUILD_SCRIPT).chmod(0o755)
@@ -66,13 +70,22 @@ def _pipeline(detector: str, options: Options, target: Target) -> Pipeline:
     return own_pipeline(Path(detector), options, target)
 
 
-def _write_graphs(repository: Path, pipeline: Pipeline, name: str, fp16: bool) -> list[PlanRecipe]:
+def _write_graphs(
+    repository: Path, pipeline: Pipeline, name: str, configs: list[Config], fp16: bool
+) -> list[PlanRecipe]:
     recipes = []
     for step in pipeline.steps:
         if isinstance(step, GraphStep):
-            folder = f"{name}_{step.name}/1"
+            fused_in = [
+                config["name"] for config in configs if step.name in config.get("parameters", {}).get("steps", ())
+            ]
+            folder, *copies = [f"{model}/1/{step.name}" for model in fused_in] or [f"{name}_{step.name}/1"]
+            for each in (folder, *copies):
+                (repository / each).mkdir(exist_ok=True)
             onnx.save(to_half_precision(step.graph) if fp16 else step.graph, repository / folder / GRAPH_FILE)
+            for copy in copies:  # Triton may fetch a model's folder alone, as from an object store
+                link_or_copy(repository / folder / GRAPH_FILE, repository / copy / GRAPH_FILE)
             dynamic = [Tensor.declared_by(info) for info in step.graph.graph.input if -1 in declared_shape(info)]
             ranges = {each.name: step.ranges[each.name] if step.ranges else [each.dims] * 3 for each in dynamic}
-            recipes.append(PlanRecipe(folder, ranges, pipeline.max_batch_size))
+            recipes.append(PlanRecipe(folder, ranges, pipeline.max_batch_size, copies))
     return recipes

@@ -16,6 +16,7 @@ from boxsieve.detectors.graphs import Tensor
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
 from boxsieve.detectors.tracing import trace
+from boxsieve.steps.canvas import Canvas
 
 _FEATURES = [f"features_{level}" for level in POOLED_LEVELS]
 _RPN_OUTPUTS = [f"{kind}_{level}" for kind in ("scores", "bbox_deltas") for level in LEVELS]
@@ -25,7 +26,7 @@ _ONLY_IN_V2 = "rpn.head.conv.1.0.weight"
 
 def pipeline(options: Options) -> Pipeline:
     options.allow_only(["weights"], "faster_rcnn")
-    canvas = imagenet_canvas(options, (SHORT_EDGE, LONG_EDGE))
+    canvas = canvas_for(options)
     model, class_names = _load_model(options)
     rpn, inputs = model.rpn, example_inputs(canvas)
 
@@ -57,6 +58,11 @@ def pipeline(options: Options) -> Pipeline:
     ]
     nms_sources = tensors_of("box_head", "scores", "boxes") | {"num_rois": "proposals.rpn_rois_num"}
     return finish_with_nms(canvas, steps, nms_sources, {"nms": model.roi_heads.nms_thresh}, class_names, options)
+
+
+def canvas_for(options: Options) -> Canvas:
+    """torchvision's transform samples as OpenCV does, without averaging."""
+    return imagenet_canvas(options, (SHORT_EDGE, LONG_EDGE), "opencv", "torchvision")
 
 
 def _load_model(options: Options) -> tuple[nn.Module, Sequence[str] | None]:

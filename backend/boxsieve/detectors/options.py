@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.steps.canvas import Resize
+from boxsieve.steps.canvas import Filter, Resize
 
 Layout = Literal["yolo", "yolo-objectness", "boxes-scores"]
 BoxFormat = Literal["xyxy", "yxyx", "cxcywh"]
@@ -15,7 +15,15 @@ ScoreFormat = Literal["probabilities", "logits"]
 
 BUILT_IN_DETECTORS = ("detr", "faster_rcnn")  # each is a module with a function `pipeline`
 DEFAULT_MAX_BATCH_SIZE = 8
-_FOR_EVERY_DETECTOR = ("size", "class_names", "max_batch_size", "score_threshold", "iou_threshold", "max_detections")
+_FOR_EVERY_DETECTOR = (
+    "size",
+    "class_names",
+    "max_batch_size",
+    "score_threshold",
+    "iou_threshold",
+    "max_detections",
+    "filter",
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Options:
     box_units: BoxUnits | None = None
     score_format: ScoreFormat | None = None
     background_class: int | None = None
+    filter: Filter | None = None
 
     def allow_only(self, names: Sequence[str], detector: str) -> None:
         """Refuse a flag that would do nothing, since its user expects it to do something."""

@@ -82,7 +82,7 @@ class OwnGraph:
         canvas = self.canvas
         notes = [
             f"Photos are prepared as with --size {canvas.height}x{canvas.width} --resize {canvas.resize} "
-            f"--channel-order {canvas.channel_order} --pixel-range {canvas.pixel_range:g} "
+            f"--filter {canvas.filter} --channel-order {canvas.channel_order} --pixel-range {canvas.pixel_range:g} "
             f"--mean {' '.join(f'{x:g}' for x in canvas.mean)} --std {' '.join(f'{x:g}' for x in canvas.std)}"
         ]
         if self.fixed_batch == 1:
@@ -232,6 +232,7 @@ class OwnGraph:
                 std=std,
                 normalized_boxes=options.box_units == "normalized",
                 dtype=dtype,
+                filter=options.filter or "opencv",
             )
         except ValueError as error:
             raise self.error(str(error)) from error

@@ -12,8 +12,8 @@ from typing import Any
 
 from boxsieve import __version__
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.files import MARKER
 
-MARKER = "boxsieve.json"  # Triton takes only the folders of a repository for models
 FORMAT_VERSION = 1
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

@@ -1,13 +1,14 @@
-"""The fixed-size tensor that a network takes, and how a photo is put on it."""
+"""The fixed-size tensor that a network takes, and where a photo lies on it."""
 
+import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 Resize = Literal["letterbox", "pad", "stretch"]
+Filter = Literal["opencv", "pillow"]  # both are bilinear, but Pillow's averages when it shrinks
+Rounding = Literal["nearest", "torchvision", "detr"]
 
 
 class Placement(NamedTuple):
@@ -21,7 +22,10 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Canvas:
-    """A tensor value is `(pixel / 255 * pixel_range - mean) / std`, with `mean` and `std` in the tensor's order."""
+    """A tensor value is `(pixel / 255 * pixel_range - mean) / std`, with `mean` and `std` in the tensor's order.
+
+    The defaults are those of stored configs, which leave them out.
+    """
 
     height: int
     width: int
@@ -35,12 +39,18 @@ class Canvas:
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
     normalized_boxes: bool = False  # the network's boxes are fractions of the canvas
     dtype: str = "float32"
+    filter: Filter = "pillow"
+    long_edge: int | None = None  # as `short_edge`, for the longer side
+    rounding: Rounding = "nearest"  # of the size that the two edges give
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1:
             raise ValueError(f"size: expected a positive height and width, got {self.height}x{self.width}")
-        if self.short_edge is not None and (self.short_edge < 1 or self.resize == "stretch"):
-            raise ValueError(f"short_edge: expected a positive size, and none with stretch, got {self.short_edge}")
+        for name, edge in (("short_edge", self.short_edge), ("long_edge", self.long_edge)):
+            if edge is not None and (edge < 1 or self.resize == "stretch"):
+                raise ValueError(f"{name}: expected a positive size, and none with stretch, got {edge}")
+        if self.rounding != "nearest" and None in (self.short_edge, self.long_edge):
+            raise ValueError(f"rounding: expected a short_edge and a long_edge with {self.rounding}")
         if self.pad_value is not None and not 0 <= self.pad_value <= 255:
             raise ValueError(f"pad_value: expected 0 to 255, got {self.pad_value}")
         if len(self.mean) != 3 or not np.isfinite(self.mean).all():
@@ -57,22 +67,10 @@ class Canvas:
     def place(self, width: int, height: int) -> Placement:
         if self.resize == "stretch":
             return Placement(0, 0, self.width, self.height)
-        scale = min(self.width / width, self.height / height, (self.short_edge or np.inf) / min(width, height))
-        width, height = max(round(width * scale), 1), max(round(height * scale), 1)
+        width, height = (max(side, 1) for side in self._scaled_size(width, height))
         if self.resize == "pad":
             return Placement(0, 0, width, height)
         return Placement((self.width - width) // 2, (self.height - height) // 2, width, height)
-
-    def paint(self, photo: Image.Image, tensor: np.ndarray) -> Placement:
-        """Fill `tensor`, of this canvas's shape, from an RGB photo."""
-        left, top, width, height = placement = self.place(*photo.size)
-        bands = photo.resize((width, height), Image.Resampling.BILINEAR).split()
-        planes = np.moveaxis(tensor, 2, 0) if self.channels_last else tensor
-        ordered = bands if self.channel_order == "rgb" else bands[::-1]
-        for plane, band, values in zip(planes, ordered, self._values_by_pixel, strict=True):
-            plane[:] = 0 if self.pad_value is None else values[self.pad_value]
-            plane[top : top + height, left : left + width] = values.take(np.asarray(band))
-        return placement
 
     def transform_to_photo(self, width: int, height: int) -> tuple[float, float, float, float]:
         """Return the scale (x, y) and offset (x, y) that take the network's boxes to a photo's pixels."""
@@ -81,8 +79,29 @@ class Canvas:
         unit_x, unit_y = (self.width, self.height) if self.normalized_boxes else (1, 1)
         return scale_x * unit_x, scale_y * unit_y, -placement.left * scale_x, -placement.top * scale_y
 
-    @cached_property
-    def _values_by_pixel(self) -> np.ndarray:
-        """[3,256]: a look-up is one pass over the photo, where arithmetic is four."""
+    def value_table(self) -> np.ndarray:
+        """[3,257]: each of the tensor's channels by pixel value, and last its value around the photo."""
         pixels = np.arange(256) * self.pixel_range / 255
-        return ((pixels - np.array(self.mean)[:, None]) / np.array(self.std)[:, None]).astype(self.dtype)
+        values = (pixels - np.array(self.mean)[:, None]) / np.array(self.std)[:, None]
+        padding = np.zeros(3) if self.pad_value is None else values[:, self.pad_value]
+        return np.column_stack([values, padding]).astype(self.dtype)
+
+    def _scaled_size(self, width: int, height: int) -> tuple[int, int]:
+        short_edge, long_edge = self.short_edge or math.inf, self.long_edge or math.inf
+        scale = min(short_edge / min(width, height), long_edge / max(width, height))
+        if self.rounding != "nearest":
+            floors = int(width * scale), int(height * scale)
+            size = _detr_size(width, height, short_edge, long_edge) if self.rounding == "detr" else floors
+            if size[0] <= self.width and size[1] <= self.height:
+                return size
+        scale = min(scale, self.width / width, self.height / height)
+        return round(width * scale), round(height * scale)
+
+
+def _detr_size(width: int, height: int, short_edge: float, long_edge: float) -> tuple[int, int]:
+    """DETR's processor rounds the shorter side and truncates the longer, unless the shorter needs no change."""
+    shorter, longer = sorted((width, height))
+    exact = long_edge * shorter / longer if longer / shorter * short_edge > long_edge else short_edge
+    if round(exact) != shorter:
+        shorter, longer = round(exact), int(exact * longer / shorter)
+    return (shorter, longer) if width < height else (longer, shorter)

@@ -5,15 +5,17 @@ import json
 import math
 import types
 import typing
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 # Others read these: the server that loads the model, and its clients.
 _NOT_FOR_STEPS = frozenset({"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH", "class_names"})
 _REQUIRED: Any = object()
-_WORDS = {bool: "true or false", int: "an integer", float: "a number", str: "text", type(None): "null"}
+_WORDS = {bool: "true or false", int: "an integer", float: "a number", str: "text", list: "a list", type(None): "null"}
 
 
 class TensorConfig(NamedTuple):
@@ -22,6 +24,18 @@ class TensorConfig(NamedTuple):
     data_type: str
     dims: tuple[int, ...]
     optional: bool = False
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.data_type.removeprefix("TYPE_").replace("FP", "FLOAT").replace("STRING", "OBJECT").lower())
+
+    def agrees_with(self, other: "TensorConfig") -> bool:
+        if self.data_type != other.data_type or len(self.dims) != len(other.dims):
+            return False
+        return all(a == b or -1 in (a, b) for a, b in zip(self.dims, other.dims, strict=True))
+
+    def __str__(self) -> str:
+        return f"{self.data_type} {list(self.dims)}"
 
 
 @dataclass
@@ -36,6 +50,8 @@ class ModelConfig:
     version: str = "1"
     max_batch_size: int = 1
     device_id: int | None = None  # the GPU that Triton assigned to this instance, if any
+    step: str = ""  # in a fused model: the step that this describes, and its folder within the version's
+    fused_in: "ModelConfig | None" = None
     _known: set[str] = field(default_factory=set, init=False, repr=False)
 
     @classmethod
@@ -49,7 +65,22 @@ class ModelConfig:
 
     @property
     def version_folder(self) -> Path:
-        return self.folder / self.version
+        return self.folder / self.version / self.step
+
+    def of_step(
+        self, step: str, inputs: Mapping[str, TensorConfig], outputs: Mapping[str, TensorConfig]
+    ) -> "ModelConfig":
+        """Return a fused model's step. It has the parameters under its name, and the model's limits as its defaults."""
+        own = {name: text for name, text in self.parameters.items() if name.startswith(f"{step}.")}
+        parameters = {name.removeprefix(f"{step}."): text for name, text in own.items() if name not in self._known}
+        self._known.update(own)
+        return replace(self, parameters=parameters, inputs=inputs, outputs=outputs, step=step, fused_in=self)
+
+    def check_network(self, file: str, inputs: Collection[str], outputs: Collection[str]) -> None:
+        if sorted(self.inputs) != sorted(inputs):
+            raise ValueError(f"expected the inputs of {file}, {sorted(inputs)}, got {sorted(self.inputs)}")
+        if not set(self.outputs) <= set(outputs):
+            raise ValueError(f"expected outputs of {file}, {sorted(outputs)}, got {sorted(self.outputs)}")
 
     def parameter(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
         """Read a parameter of the type `kind`, such as `int`, `Literal["a", "b"]` or `tuple[float, ...] | None`.
@@ -57,6 +88,8 @@ class ModelConfig:
         Text is taken as it is, and all else as JSON. Lists come back as tuples.
         """
         self._known.add(name)
+        if self.fused_in is not None and name.startswith("limit_"):
+            default = self.fused_in.parameter(name, kind, default)
         if name not in self.parameters:
             if default is _REQUIRED:
                 raise ValueError(f"parameter '{name}' is missing: expected {_in_words(kind)}")
@@ -70,7 +103,7 @@ class ModelConfig:
         raise ValueError(f"parameter '{name}': expected {_in_words(kind)}, got {text!r}")
 
     def reject_unread_parameters(self) -> None:
-        """The backend calls this once the step is built. A step that is slow to build may call it sooner."""
+        """This is called once the step is built. A step that is slow to build may call it sooner."""
         for name in self.parameters:
             if name not in self._known and name not in _NOT_FOR_STEPS:
                 close = difflib.get_close_matches(name, self._known | _NOT_FOR_STEPS, 1)

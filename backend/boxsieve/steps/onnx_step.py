@@ -3,53 +3,68 @@
 import math
 from collections.abc import Sequence
 
-from boxsieve.core.errors import import_extra
-from boxsieve.steps.model_config import ModelConfig
-from boxsieve.steps.step import Answer, Request
+import numpy as np
 
-GRAPH_FILE = "model.onnx"
+from boxsieve.core.errors import import_extra
+from boxsieve.steps.canvas_config import IMAGES, PIXELS, PLACEMENT, read_input_canvas
+from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.normalizer import Normalizer, Pixels
+from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order
+from boxsieve.tensorrt.recipes import GRAPH_FILE
+
 _LIMIT_INPUT_VALUES = 3 * 4096 * 4096
 
 
 class OnnxStep:
-    """Runs `model.onnx` from the version folder. The parameter `threads` defaults to one per core."""
+    """Runs `model.onnx` from the version folder. The parameter `threads` defaults to one per core.
 
-    def __init__(self, config: ModelConfig) -> None:
+    With the optional inputs `canvas_pixels` and `canvas_placement`, a request may send those in place of `images`.
+    """
+
+    def __init__(self, config: ModelConfig, resources: Resources) -> None:
         onnxruntime = import_extra("onnxruntime", "server")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads = config.parameter("threads", int, 0)
         if threads < 0:
             raise ValueError(f"parameter 'threads': expected 0 or more, got {threads}")
         self._limit = config.parameter("limit_input_values", int, _LIMIT_INPUT_VALUES)
-        # Triton itself holds the other inputs to their size.
+        # The server itself holds the other inputs to their size.
         self._free_inputs = [name for name, tensor in config.inputs.items() if -1 in tensor.dims]
+        self._normalizer = Normalizer(read_input_canvas(config), None) if PIXELS in config.inputs else None
         config.reject_unread_parameters()
-        # Idle threads that spin would take the cores from the ensemble's next step.
+        # Idle threads that spin would take the cores from the next step.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(
             config.version_folder / GRAPH_FILE, options, providers=["CPUExecutionProvider"]
         )
         self._outputs = list(config.outputs)
-
-        inputs = sorted(each.name for each in self._session.get_inputs())
-        if sorted(config.inputs) != inputs:
-            raise ValueError(f"expected the inputs of {GRAPH_FILE}, {inputs}, got {sorted(config.inputs)}")
-        outputs = sorted(each.name for each in self._session.get_outputs())
-        if not set(self._outputs) <= set(outputs):
-            raise ValueError(f"expected outputs of {GRAPH_FILE}, {outputs}, got {sorted(self._outputs)}")
+        inputs = [each.name for each in self._session.get_inputs()] + ([PIXELS, PLACEMENT] if self._normalizer else [])
+        config.check_network(GRAPH_FILE, inputs, [each.name for each in self._session.get_outputs()])
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         """One image already keeps every core busy, so merging requests would only add copies."""
-        return [self._answer(request) for request in requests]
+        answers, failures = attempt(self._answer, requests)
+        return in_order(answers | failures)
 
     def _answer(self, request: Request) -> Answer:
+        feeds = dict(request.tensors)
+        if self._normalizer is not None:
+            _replace_pixels(feeds, self._normalizer)
         for name in self._free_inputs:
-            if (count := math.prod(request.tensors[name].shape[1:])) > self._limit:
-                return ValueError(
+            if (count := math.prod(feeds[name].shape[1:])) > self._limit:
+                raise ValueError(
                     f"{name}: an image has {count:,} values, over this model's limit_input_values of {self._limit:,}"
                 )
-        try:
-            results = self._session.run(self._outputs, dict(request.tensors))
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            return error
-        return dict(zip(self._outputs, results, strict=True))
+        return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
+
+
+def _replace_pixels(feeds: dict[str, np.ndarray], normalizer: Normalizer) -> None:
+    sent = [name for name in (IMAGES, PIXELS, PLACEMENT) if name in feeds]
+    if sent == [PIXELS, PLACEMENT]:
+        rgb, placements = feeds.pop(PIXELS), feeds.pop(PLACEMENT)
+        for left, top, width, height in placements.tolist():
+            if not (0 <= left < left + width <= rgb.shape[2] and 0 <= top < top + height <= rgb.shape[1]):
+                raise ValueError(f"{PLACEMENT}: expected an area within the canvas, got {[left, top, width, height]}")
+        (feeds[IMAGES],) = normalizer.normalize([Pixels(rgb, placements)])
+    elif sent != [IMAGES]:
+        raise ValueError(f"expected either {IMAGES}, or {PIXELS} and {PLACEMENT}, got {', '.join(sent) or 'none'}")

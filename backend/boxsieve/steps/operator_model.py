@@ -13,7 +13,7 @@ from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops import OPERATORS
 from boxsieve.ops.operator import Call, Operator
 from boxsieve.steps.limits import OperatorLimits, read_seconds
-from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.model_config import ModelConfig, TensorConfig
 from boxsieve.steps.request_parameters import read_overrides
 from boxsieve.steps.step import Request
 from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, Tensor, inputs_of
@@ -38,7 +38,8 @@ class OperatorModel:
     def __init__(self, config: ModelConfig) -> None:
         name = config.parameter("operator", str)
         if name not in SERVED:
-            raise ValueError(f"parameter 'operator': expected preprocess, onnx, {', '.join(SERVED)}; got {name!r}")
+            known = ", ".join(["preprocess", "onnx", "tensorrt", "fused", *SERVED])
+            raise ValueError(f"parameter 'operator': expected {known}; got {name!r}")
         self._config, self._operator, self._served = config, OPERATORS[name], SERVED[name]
         self._limits, self.limit_seconds = OperatorLimits.from_config(config), read_seconds(config)
         self._limited = _LimitedOperator(self._operator, self._limits)
@@ -170,7 +171,7 @@ class OperatorModel:
         _check_names("output", self._config.outputs, outputs)
         for tensor in outputs:
             given = self._config.outputs.get(tensor.name)
-            if given and not (given.data_type == tensor.data_type and _dims_agree(given.dims, tensor.dims)):
+            if given and not given.agrees_with(TensorConfig(tensor.data_type, tuple(tensor.dims))):
                 raise ValueError(
                     f"output '{tensor.name}': expected {tensor.data_type} {tensor.dims} with these parameters, "
                     f"got {given.data_type} {list(given.dims)}"
@@ -188,7 +189,3 @@ def _check_names(side: str, declared: Mapping[str, object], tensors: tuple[Tenso
     for name in declared:
         if name not in known:
             raise ValueError(f"unknown {side} '{name}': expected one of {', '.join(known)}")
-
-
-def _dims_agree(given: tuple[int, ...], wanted: list[int]) -> bool:
-    return len(given) == len(wanted) and all(a == b or -1 in (a, b) for a, b in zip(given, wanted, strict=True))

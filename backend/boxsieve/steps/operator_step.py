@@ -2,56 +2,52 @@
 
 import contextlib
 import fcntl
-import importlib.util
+import functools
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from boxsieve.core.engine import Array, Space
+from boxsieve.core.engine import Array, Space, Survivors
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.cpu.engine import CPU_ENGINE
 from boxsieve.cpu.spaces import NUMPY
+from boxsieve.cuda.engine import CudaSurvivors
 from boxsieve.ops.operator import Call, run_together
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.operator_model import OperatorModel
-from boxsieve.steps.step import Answer, Request
-from boxsieve.steps.totals import Totals
+from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order, together_or_apart
 
 
 class OperatorStep:
     """A request runs where its tensors are: on the instance's GPU if any is on a GPU, and else on the CPU."""
 
-    def __init__(self, config: ModelConfig, totals: Totals, warn: Callable[[str], None]) -> None:
-        self._model, self._totals = OperatorModel(config), totals
+    def __init__(self, config: ModelConfig, resources: Resources) -> None:
+        self._model, self._totals, self._gpu = OperatorModel(config), resources.totals, resources.gpu
         self._output_names, self._seconds = tuple(config.outputs), self._model.limit_seconds
-        self._device_id, self._gpu = config.device_id, _assigned_gpu(config, warn)
+        self._expects_gpu_inputs = config.device_id is not None
         with _one_process_at_a_time():
-            for space in filter(None, (NUMPY, self._gpu)):
-                _run([self._model.sample_call(space)], Totals())
+            for space in (NUMPY, self._gpu.space) if self._gpu else (NUMPY,):
+                run_together([self._model.sample_call(space)])
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
-        answers: dict[int, Answer] = {}
-        calls_by_space: dict[Space, dict[int, Call]] = {}
-        for index, request in enumerate(requests):
-            try:
-                call = self._prepare(request)
-            except Exception as error:
-                answers[index] = error
-            else:
-                calls_by_space.setdefault(call.space, {})[index] = call
-        for calls in calls_by_space.values():
-            answers.update(zip(calls, self._answer(list(calls.values())), strict=True))
-        return [answers[index] for index in range(len(requests))]
+        calls, answers = attempt(self._prepare, requests)
+        places_by_space: dict[Space, list[int]] = {}
+        for index, call in calls.items():
+            places_by_space.setdefault(call.space, []).append(index)
+        for places in places_by_space.values():
+            work = [(requests[index], calls[index]) for index in places]
+            answers.update(zip(places, together_or_apart(self._answer, work), strict=True))
+        return in_order(answers)
 
     def _prepare(self, request: Request) -> Call:
         tensors = request.tensors
         on_host = [name for name, array in tensors.items() if isinstance(array, np.ndarray)]
-        if self._device_id is not None:
+        if self._expects_gpu_inputs:
             self._totals.host_inputs += len(self._model.bulk_inputs.intersection(on_host))
         if len(on_host) == len(tensors):
             return self._model.prepare(request, NUMPY)
@@ -60,83 +56,49 @@ class OperatorStep:
                 "an input is on a GPU, but this instance has no GPU or no CuPy: "
                 'set FORCE_CPU_ONLY_INPUT_TENSORS to "yes" to have Triton copy inputs to the host'
             )
-        # In an ensemble, Triton leaves a tensor on the GPU of whichever instance made it.
-        moved = {
-            name: _copy_to_current_gpu(array)
-            for name, array in tensors.items()
-            if name not in on_host and array.__dlpack_device__()[1] != self._device_id
-        }
-        return self._model.prepare(request._replace(tensors={**tensors, **moved}), self._gpu)
+        local = {name: self._gpu.local(array) for name, array in tensors.items()}
+        return self._model.prepare(request.with_tensors(local), self._gpu.space)
 
-    def _answer(self, calls: list[Call]) -> list[Answer]:
+    def _answer(self, work: Sequence[tuple[Request, Call]]) -> list[Answer]:
+        results, survivors = self._run([call for _, call in work])
+        if self._gpu is not None:
+            for request, call in work:
+                for array, check in call.unchecked:
+                    request.deferred.append(functools.partial(check, self._gpu.fetch(array)))
+            if isinstance(survivors, CudaSurvivors):
+                survivors.fetch_counts(self._gpu.device)
+        if survivors is not None:
+            work[0][0].deferred.append(functools.partial(self._count, survivors))
+        return [{name: _with_row_axis(getattr(result, name)) for name in self._output_names} for result in results]
+
+    def _run(self, calls: Sequence[Call]) -> tuple[list[Any], Survivors | None]:
+        totals, started = self._totals, time.perf_counter()
         try:
             with CPU_ENGINE.time_limit(self._seconds):
-                results = _run(calls, self._totals)
-            return [self._outputs(call, result) for call, result in zip(calls, results, strict=True)]
+                outcome = run_together(calls)
         except TimeoutError:
-            if len(calls) == 1:
-                return [ValueError(f"the request took longer than this model's limit_seconds of {self._seconds:g}")]
+            raise ValueError(f"the request took longer than this model's limit_seconds of {self._seconds:g}") from None
         except Exception as error:
-            if len(calls) == 1:
-                failure = BoxsieveError(f"the engine failed: {type(error).__name__}: {error}")
-                failure.__cause__ = error
-                return [failure]
-        # The batch may have been too large for memory or time, or one request may be at fault.
-        return [answer for call in calls for answer in self._answer([call])]
+            raise BoxsieveError(f"the engine failed: {type(error).__name__}: {error}") from error
+        finally:
+            totals.engine_seconds += time.perf_counter() - started  # a call that fails kept the instance busy too
+        totals.engine_calls += 1
+        totals.images += sum(call.plan.job.images for call in calls)
+        return outcome
 
-    def _outputs(self, call: Call, result: Any) -> Answer:
-        for array, check in call.unchecked:  # the device is idle by now
-            try:
-                check(call.space.to_numpy(array))
-            except ValueError as refusal:
-                return refusal
-        return {name: _served_array(getattr(result, name)) for name in self._output_names}
+    def _count(self, survivors: Survivors) -> None:
+        self._totals.candidates += survivors.candidates()
+        self._totals.detections += survivors.total()
 
 
-def _copy_to_current_gpu(array: Array) -> Array:
-    import cupy
-
-    with cupy.cuda.Device(array.__dlpack_device__()[1]):
-        source = cupy.from_dlpack(array)
-    return source.copy()  # CuPy copies to the current GPU, which `device_space` made the instance's own
-
-
-def _served_array(array: Array) -> Array:
-    if 0 in array.shape:  # Triton shares GPU memory by its address, and an empty array has none
-        return np.empty(array.shape, array.dtype)
-    return array.reshape(-1, 1) if len(array.shape) == 1 else array  # Triton has no scalars
-
-
-def _run(calls: Sequence[Call], totals: Totals) -> list[Any]:
-    started, space = time.perf_counter(), calls[0].space
-    try:
-        results, survivors = run_together(calls)
-    finally:
-        if not space.is_host:  # Triton reuses the inputs' memory as soon as it has the answers
-            space.synchronize()  # type: ignore[attr-defined]
-        totals.engine_seconds += time.perf_counter() - started  # a call that fails kept the instance busy too
-    totals.engine_calls += 1
-    totals.images += sum(call.plan.job.images for call in calls)
-    if survivors is not None:
-        totals.candidates += survivors.candidates()
-        totals.detections += survivors.total()
-    return results
-
-
-def _assigned_gpu(config: ModelConfig, warn: Callable[[str], None]) -> Space | None:
-    if config.device_id is None:
-        return None
-    if importlib.util.find_spec("cupy") is None:
-        warn(f"{config.name} runs on the CPU, not GPU {config.device_id}: add boxsieve's 'cuda12' or 'cuda13' extra")
-        return None
-    from boxsieve.cuda.spaces import device_space
-
-    return device_space(config.device_id)
+def _with_row_axis(array: Array) -> Array:
+    """A served tensor has an axis after the batch's."""
+    return array.reshape(array.shape[0], 1) if len(array.shape) == 1 else array
 
 
 @contextlib.contextmanager
 def _one_process_at_a_time() -> Iterator[None]:
-    """Triton loads models side by side. This way the first compiles the kernels, and the rest find them cached."""
+    """Models load side by side. This way the first compiles the kernels, and the rest find them cached."""
     with Path(tempfile.gettempdir(), f"boxsieve-{os.getuid()}.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -17,7 +17,7 @@ class Totals:
     """What one instance has done since it was loaded. `images` is published as `boxsieve_images_total`."""
 
     engine_calls: int = _counter("Engine calls. Each serves the merged requests of one batch")
-    engine_seconds: float = _counter("Time spent in engine calls")
+    engine_seconds: float = _counter("Time spent in engine calls, and waiting for the GPU")
     images: int = _counter("Images in engine calls")
     candidates: int = _counter("Pairs of a box and a class that were selected for suppression")
     detections: int = _counter("Detections or proposals returned")

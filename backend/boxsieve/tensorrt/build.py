@@ -6,13 +6,13 @@ Networks are strongly typed, the only kind in TensorRT 11 and TensorRT-RTX, so a
 import contextlib
 import ctypes
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.files import link_or_copy
 from boxsieve.tensorrt.library import import_tensorrt, is_rtx, name_and_version, started_logger
 from boxsieve.tensorrt.recipes import GRAPH_FILE, PLAN_FILE, PlanRecipe
 from boxsieve.tensorrt.script import build_script
@@ -29,10 +29,7 @@ def build_plans(repository: Path, recipes: Sequence[PlanRecipe]) -> None:
             new.write_bytes(plan)
         for folder in recipe.copies:
             with _replacing(repository / folder / PLAN_FILE) as new:
-                try:
-                    new.hardlink_to(path)
-                except OSError:  # as on mounted buckets and Windows shares
-                    shutil.copyfile(path, new)
+                link_or_copy(path, new)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.repository import MARKER
+from boxsieve.core.files import MARKER
 from boxsieve.tensorrt.library import import_tensorrt, name_and_version, started_logger
 from boxsieve.tensorrt.loaded_plan import LoadedPlan, PlanInput, Shape
 

@@ -1,0 +1,145 @@
+"""A photo reaches the network as the detector's own framework prepares it."""
+
+import contextlib
+import itertools
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from transformers import DetrImageProcessor
+from transformers.image_transforms import get_size_with_aspect_ratio
+
+from boxsieve.detectors import detr, faster_rcnn
+from boxsieve.detectors.options import Options
+from boxsieve.steps.canvas_config import canvas_parameters
+from tests import emulator
+from tests.detectors.emulated_server import EmulatedServer
+from tests.detectors.repositories import export
+from tests.detectors.samples import as_request, channels_first, encode, photo
+from tests.detectors.test_preprocess import preprocess
+from tests.detectors.tiny_detectors import HEIGHT, WIDTH
+from tests.serving.live import assert_same
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+GREY_LEVEL = 1 / 255 / min(STD)
+SIZES = [(640, 427), (427, 640), (1920, 1080), (500, 500), (2666, 1600), (333, 1001), (1334, 300), (97, 61)]
+
+
+def noise(width, height):
+    return Image.fromarray(np.random.default_rng(width).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+def on_canvas(canvas, image):
+    """Return the part of the network's input that the photo covers, and check that the rest is 0."""
+    answer = preprocess(encode(image, "BMP"), dims=canvas.shape, **canvas_parameters(canvas))
+    images, (height, width) = answer["images"][0], answer["im_shape"][0].astype(int)
+    assert not images[:, height:].any()
+    assert not images[:, :, width:].any()
+    return images[:, :height, :width]
+
+
+@pytest.fixture(scope="module")
+def letterbox(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        settings = {"OFFLINE": "1", "AUTOINSTALL": "false", "CONFIG_DIR": str(tmp_path_factory.mktemp("yolo"))}
+        for name, value in settings.items():
+            patch.setenv(f"YOLO_{name}", value)
+        patch.setattr(Image, "open", Image.open)  # Ultralytics replaces it for the whole process
+        return pytest.importorskip("ultralytics.data.augment").LetterBox
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_an_ultralytics_file_gets_its_letterbox_pixel_for_pixel(format, letterbox, yolo_file, tmp_path):
+    server = EmulatedServer(export(yolo_file, tmp_path / "models"))
+    sizes = [*SIZES, (WIDTH, HEIGHT), (2 * WIDTH, 2 * HEIGHT), (WIDTH, 31), (20, 30), (64, 1), (1, 64), (1, 1)]
+    for image in [photo("coffee"), *itertools.starmap(noise, sizes)]:
+        encoded = encode(image, format)
+        expected = letterbox((HEIGHT, WIDTH), auto=False)(image=cv2.imdecode(np.frombuffer(encoded, np.uint8), 1))
+
+        images = server.ask("yolo_preprocess", as_request(encoded))["images"]
+
+        np.testing.assert_array_equal(images[0], channels_first(expected[..., ::-1]), str(image.size))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_faster_rcnn_follows_torchvisions_transform_within_rounding(size):
+    image, upright = noise(*size), size[0] < size[1]
+    canvas = faster_rcnn.canvas_for(Options(size=(1344, 1344) if upright else None))
+    batch, _ = GeneralizedRCNNTransform(800, 1333, MEAN, STD).eval()([torch.from_numpy(channels_first(image))])
+    ((height, width),) = batch.image_sizes
+
+    np.testing.assert_allclose(on_canvas(canvas, image), batch.tensors[0, :, :height, :width], atol=GREY_LEVEL)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_detr_follows_its_processor_within_rounding(size):
+    image, processor = noise(*size), DetrImageProcessor.from_pretrained(detr.HUB_MODEL, revision=detr.HUB_REVISION)
+    expected = processor(image, return_tensors="pt")["pixel_values"][0]
+
+    np.testing.assert_allclose(on_canvas(detr.canvas_for(Options()), image), expected, atol=1.01 * GREY_LEVEL)
+
+
+def test_any_photo_gets_detrs_size():
+    canvas = detr.canvas_for(Options())
+    for width, height in np.random.default_rng(0).integers(200, 5000, (20_000, 2)).tolist():
+        assert canvas.place(width, height)[:1:-1] == get_size_with_aspect_ratio((height, width), 800, 1333)
+
+
+def test_the_filter_can_be_chosen(yolo_file, tmp_path):
+    image = noise(3 * WIDTH, 3 * HEIGHT)
+    server = EmulatedServer(export(yolo_file, tmp_path / "models", "--filter", "pillow"))
+
+    images = server.ask("yolo_preprocess", as_request(encode(image)))["images"]
+
+    np.testing.assert_array_equal(images[0], channels_first(image.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR)))
+    assert detr.canvas_for(Options(filter="opencv")).filter == "opencv"
+
+
+@pytest.mark.parametrize("data_type", ["TYPE_FP32", "TYPE_FP16", "TYPE_UINT8"])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("settings", [{"channel_order": "bgr", "pad_value": 114}, {"resize": "pad"}])
+def test_both_sides_normalise_to_the_same_bits(data_type, channels_last, settings, device):
+    values = {"pixel_range": 255} if data_type == "TYPE_UINT8" else {"mean": MEAN, "std": STD}
+    settings = settings | values | {"data_type": data_type, "channels_last": channels_last, "filter": "opencv"}
+    settings["dims"] = (20, 300, 3) if channels_last else (3, 20, 300)
+    images = [noise(300, 7), noise(11, 20)]
+    expected = np.zeros((2, 20, 300, 3))
+    mean, std = (0, 1 / 255) if data_type == "TYPE_UINT8" else (np.array(MEAN), np.array(STD))
+    if "pad_value" in settings:
+        expected[:] = (114 / 255 - mean) / std
+        expected[0, 6:13], expected[1, :, 144:155] = ((np.array(x)[..., ::-1] / 255 - mean) / std for x in images)
+    else:
+        expected[0, :7], expected[1, :, :11] = ((np.array(x) / 255 - mean) / std for x in images)
+
+    with emulator.install() if device.name == "emulated" else contextlib.nullcontext():
+        answer = preprocess(*map(encode, images), device_id=None if device.name == "cpu" else 0, **settings)
+
+    actual = device.download(answer["images"])
+    expected = expected.round() if data_type == "TYPE_UINT8" else expected
+    np.testing.assert_array_equal(
+        actual, (expected if channels_last else np.moveaxis(expected, 3, 1)).astype(actual.dtype)
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"canvas_placement": np.int32([[0, 1, WIDTH, HEIGHT]])}, "canvas_placement: expected an area within"),
+        ({"canvas_placement": np.int32([[-1, 0, 5, 5]])}, "canvas_placement: expected an area within"),
+        ({"canvas_placement": np.int32([[9, 0, -5, 5]])}, "canvas_placement: expected an area within"),
+        ({"canvas_placement": None}, "expected either images, or .* got canvas_pixels"),
+        ({"images": np.zeros((1, 3, HEIGHT, WIDTH), np.float32)}, "expected either images, or"),
+    ],
+)
+def test_a_network_takes_pixels_or_its_own_tensor(change, cause, yolo_file, tmp_path):
+    server = EmulatedServer(export(yolo_file, tmp_path / "models"))
+    prepared = server.ask("yolo_preprocess", as_request(encode(photo("astronaut"))))
+    pixels = {name: prepared[name] for name in ("canvas_pixels", "canvas_placement")}
+
+    assert_same(server.ask("yolo_network", pixels), server.ask("yolo_network", {"images": prepared["images"]}))
+    assert set(server.configs["yolo"].ensemble_scheduling.step[1].input_map) == set(pixels)
+    with pytest.raises(ValueError, match=cause):
+        server.ask("yolo_network", {name: x for name, x in (pixels | change).items() if x is not None})
