@@ -38,7 +38,10 @@ def measure_serving(load: Load, only: Sequence[str] = ()) -> dict[str, list[Row]
                 continue
             repository = Path(scratch, scenario.name)
             write_repository(scenario, repository)
-            with Server([repository]) as server, grpc.InferenceServerClient(server.grpc_url) as client:
+            with (
+                Server([repository], client_shared_memory=True) as server,
+                grpc.InferenceServerClient(server.grpc_url) as client,
+            ):
                 rows = _measure(scenario, load, analyzer, server.grpc_url, client)
             results["serving"] += [row for row in rows if row["model"] in scenario.models]
             if scenario.schedules:

@@ -14,6 +14,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "repositories", nargs="*", type=Path, metavar="DIR", help="model repositories (default: the operator models)"
     )
     parser.add_argument(
+        "--model",
+        dest="models",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help="load only these models, and the steps of those that are ensembles (default: all)",
+    )
+    parser.add_argument(
         "--host", default=LOOPBACK, help="address to listen on; Triton has no authentication (default: %(default)s)"
     )
     for service, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
@@ -26,6 +34,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_CUDA_POOL_MB,
         metavar="MB",
         help="memory on each GPU for the tensors between ensemble steps (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--client-shared-memory",
+        action="store_true",
+        help="let clients pass tensors in shared memory, which Tritons before 26.04 always do",
     )
     parser.add_argument(
         "--triton-args",
@@ -41,11 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
         signal.signal(request_to_stop, lambda *_: exit_in_order(0))
     with Server(
         arguments.repositories,
+        models=arguments.models,
         host=arguments.host,
         http_port=arguments.http_port,
         grpc_port=arguments.grpc_port,
         metrics_port=arguments.metrics_port,
         cuda_pool_mb=arguments.cuda_pool_mb,
+        client_shared_memory=arguments.client_shared_memory,
         show_log=True,
         triton_arguments=arguments.triton_args,
     ) as server:

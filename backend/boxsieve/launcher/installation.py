@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,15 @@ def set_up_triton(backends: Path) -> Installation:
     if not (backends / "tensorrt").exists():  # Triton then hands its `tensorrt_plan` models to boxsieve
         _add_backend(backends / "tensorrt")
     return Installation(executable, environment)
+
+
+def accepted_options(installation: Installation) -> set[str]:
+    """Return the options that this tritonserver lists, such as "--http-port". It refuses to start with any other."""
+    command = [str(installation.executable), "--help"]  # which exits with status 1
+    usage = subprocess.run(
+        command, env=installation.environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
+    )
+    return set(re.findall(r"^ *(--[\w-]+)", (usage.stdout + usage.stderr).decode(errors="replace"), re.MULTILINE))
 
 
 def _add_backend(folder: Path) -> None:

@@ -2,14 +2,18 @@
 
 import contextlib
 import http.client
+import json
 import os
 import signal
 import socket
 import time
+from http import HTTPStatus
 from pathlib import Path
+from urllib.parse import quote
 
 from boxsieve.backend.metrics import PUBLISH_SECONDS
 
+_NOT_READY = (HTTPStatus.BAD_REQUEST, HTTPStatus.SERVICE_UNAVAILABLE)  # a restricted API answers otherwise
 _WORK_IN_HAND = ("nv_inference_pending_request_count", "boxsieve_requests_in_progress")
 _WORK_DONE = ("nv_inference_request_success", "nv_inference_request_failure")
 
@@ -33,15 +37,33 @@ def killed_children(parent: int) -> dict[int, str]:
     return killed
 
 
+def broken_models(http_address: str) -> set[str]:
+    """Return the models that are loaded, and yet say that they are not ready."""
+    status, index = _ask(http_address, "POST", "/v2/repository/index")
+    loaded = [each for each in json.loads(index) if each.get("state") == "READY"] if status == HTTPStatus.OK else []
+    broken = set()
+    for model in loaded:
+        status, _ = _ask(http_address, "GET", f"/v2/models/{quote(model['name'])}/versions/{model['version']}/ready")
+        if status in _NOT_READY:
+            broken.add(model["name"])
+    return broken
+
+
 def fetch(address: str, path: str) -> str | None:
-    """Return a page, or None if the server does not answer with one. Proxy settings do not apply."""
+    """Return a page, or None if the server does not answer with one."""
+    status, page = _ask(address, "GET", path)
+    return page if status == HTTPStatus.OK else None
+
+
+def _ask(address: str, method: str, path: str) -> tuple[int | None, str]:
+    """Return a status, if the server answers, and a page. Proxy settings do not apply."""
     with contextlib.closing(http.client.HTTPConnection(address, timeout=5)) as connection:
         try:
-            connection.request("GET", path)
+            connection.request(method, path)
             response = connection.getresponse()
-            return response.read().decode(errors="replace") if response.status == http.HTTPStatus.OK else None
+            return response.status, response.read().decode(errors="replace")
         except (OSError, http.client.HTTPException):
-            return None
+            return None, ""
 
 
 def metric_sum(page: str, prefixes: str | tuple[str, ...]) -> float:

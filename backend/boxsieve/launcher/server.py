@@ -15,13 +15,18 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.launcher.installation import set_up_triton
-from boxsieve.launcher.probes import is_listening, killed_children, wait_until_idle
+from boxsieve.launcher.failed_start import cause_in_log, cause_in_shown_log
+from boxsieve.launcher.installation import Installation, accepted_options, set_up_triton
+from boxsieve.launcher.probes import broken_models, is_listening, killed_children, wait_until_idle
+from boxsieve.launcher.repositories import Repositories
 from boxsieve.launcher.shipped import OPERATOR_MODELS
 
 LOOPBACK = "127.0.0.1"
 # Triton's own 64 MB cannot hold one image's finest FPN level, and what does not fit goes through host memory.
 DEFAULT_CUDA_POOL_MB = 1024
+# Triton's own 64 MiB, since 25.06, is less than a request with the largest photo. This holds that photo in base64, or
+# one image's boxes and scores at their limits.
+_HTTP_INPUT_BYTES = 256 << 20
 _IDLE_WAIT_SECONDS = 20
 _DRAIN_SECONDS = 30
 _POLL_SECONDS = 0.05
@@ -33,28 +38,36 @@ _STOP_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.
 class Server:
     """Triton with the boxsieve backend. It is ready inside the `with` block, and gone after it.
 
-    Without `repositories` it serves the operator models. A port of 0 is a free one. `grpc_url` and `http_url`
-    are "host:port", as tritonclient takes them, and `metrics_url` is a whole URL. Triton's log goes to this
-    process's standard error with `show_log`, and otherwise to `log()`.
+    Without `repositories` it serves the operator models. With `models` it loads only those, and the steps of those
+    that are ensembles. A port of 0 is a free one. `grpc_url` and `http_url` are "host:port", as tritonclient takes
+    them, and `metrics_url` is a whole URL. Triton's log goes to this process's standard error with `show_log`, and
+    otherwise to `log()`. Clients need `client_shared_memory` to pass tensors in shared memory to Triton 26.04 or
+    later. Earlier ones always let them.
     """
 
     def __init__(
         self,
         repositories: Sequence[str | Path] = (),
         *,
+        models: Sequence[str] | None = None,
         host: str = LOOPBACK,
         http_port: int = 0,
         grpc_port: int = 0,
         metrics_port: int = 0,
         cuda_pool_mb: int = DEFAULT_CUDA_POOL_MB,
+        client_shared_memory: bool = False,
         show_log: bool = False,
         triton_arguments: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        self._repositories = [Path(each) for each in repositories] or [OPERATOR_MODELS]
+        if isinstance(models, str):
+            raise TypeError(f"models: expected a list of names, got the string {models!r}")
+        self._folders = [Path(each) for each in repositories] or [OPERATOR_MODELS]
+        self._model_names = models
         self._host = host
         self._ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
         self._cuda_pool_mb = cuda_pool_mb
+        self._client_shared_memory = client_shared_memory
         self._show_log = show_log
         self._triton_arguments = triton_arguments
         self._environment = environment or {}
@@ -77,8 +90,7 @@ class Server:
         return self._process.pid
 
     def __enter__(self) -> Self:
-        for repository in self._repositories:
-            _check_repository(repository)
+        self._repositories = Repositories(self._folders, self._model_names)
         with contextlib.ExitStack() as cleanup:
             if _on_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, lambda number, _: exit_in_order(128 + number))
@@ -99,16 +111,21 @@ class Server:
     def wait(self) -> int:
         """Block until Triton exits by itself, and return its status.
 
-        Raises if a model's process is killed, since Triton then fails all its requests but still reports ready.
+        Raises if a model's process is killed, since Triton never replaces it and fails its requests from then on.
+        Before 26.04 such a process stays a zombie. Later Tritons collect it, and its model is no longer ready.
         """
-        killed_before: dict[int, str] = {}
+        killed_before, broken_before = dict[int, str](), set[str]()
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return self._process.wait(_WATCH_SECONDS)
+            # Each must show twice: what Triton itself kills or unloads is soon gone.
             killed = killed_children(self.pid)
-            for pid in killed.keys() & killed_before.keys():  # one that Triton itself killed is soon collected
+            for pid in killed.keys() & killed_before.keys():
                 raise BoxsieveError(f"a model's process ({pid}) ended with '{killed[pid]}': is memory short?")
-            killed_before = killed
+            broken = broken_models(self.http_url)
+            if names := ", ".join(sorted(broken & broken_before)):
+                raise BoxsieveError(f"{names} is no longer ready, as when its process has ended: is memory short?")
+            killed_before, broken_before = killed, broken
 
     def log(self) -> str:
         return (self._scratch / "log").read_text(errors="replace")
@@ -138,13 +155,15 @@ class Server:
 
     def _launch(self) -> None:
         executable, environment = set_up_triton(self._scratch / "backends")
-        command = [str(executable), *self._arguments(), *self._triton_arguments]
+        environment |= self._environment
+        newer = self._newer_arguments(accepted_options(Installation(executable, environment)))
+        command = [str(executable), *self._arguments(), *newer, *self._triton_arguments]  # the last one counts
         if _on_main_thread():  # the signal would come when the launching thread ends
             command = [sys.executable, "-I", "-S", "-c", _STOP_WITH_PARENT, *command]
         with (self._scratch / "log").open("wb") as log:
             self._process = subprocess.Popen(
                 command,
-                env=environment | dict(self._environment),
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=sys.__stderr__ if self._show_log else log,
                 stderr=subprocess.STDOUT,
@@ -159,16 +178,21 @@ class Server:
             # A full CUDA pool spills into the pinned one, and the Python backend cannot copy a GPU output there:
             # it logs the failure and passes the buffer on. It does copy to ordinary host memory.
             "--pinned-memory-pool-byte-size=0",
+            # By default a GPU's plan instances share a thread. The batcher then sees one instance, and can stall.
+            "--backend-config=tensorrt,execution-policy=BLOCKING",
         ]
-        for index, repository in enumerate(self._repositories):
-            # Triton hands a model's path to a shell unquoted, so it gets one without spaces.
-            link = self._scratch / f"repository{index}"
-            link.symlink_to(repository.resolve())
-            arguments.append(f"--model-repository={link}")
+        arguments += [f"--model-repository={folder}" for folder in self._repositories.link_into(self._scratch)]
         for service, port in self._ports.items():
             arguments += [f"--{service}-address={self._listening_host(service)}", f"--{service}-port={port}"]
         gpus = max(len(list(Path("/dev").glob("nvidia[0-9]*"))), 1)  # Triton ignores the pool of a GPU it lacks
         return arguments + [f"--cuda-memory-pool-byte-size={gpu}:{self._cuda_pool_mb << 20}" for gpu in range(gpus)]
+
+    def _newer_arguments(self, accepted: set[str]) -> list[str]:
+        """Lift limits that older Tritons have neither the option for nor the need to lift."""
+        wanted = {"--http-max-input-size": str(_HTTP_INPUT_BYTES)}
+        if self._client_shared_memory:
+            wanted["--allow-client-shm"] = "true"
+        return [f"{option}={value}" for option, value in wanted.items() if option in accepted]
 
     def _listening_host(self, service: str) -> str:
         if ":" not in self._host:
@@ -185,19 +209,17 @@ class Server:
                 time.sleep(_POLL_SECONDS)
 
     def _cause_of_exit(self) -> str:
-        if self._show_log:
-            return f"it exited with status {self._process.returncode}; its log is above"
-        log = self.log()
-        errors = re.findall(r'^E\d{4} .*?\] "?(.*?)"?$', log, re.MULTILINE)
-        about_models = [error for error in errors if re.match("failed to load|Poll failed|Invalid", error)]
-        causes = about_models or errors or log.splitlines()[-1:] or [f"status {self._process.returncode}"]
-        return str(causes[0]).split("\\n")[0]  # the rest is a traceback
+        status, models = self._process.returncode, self._repositories.models
+        if not self._show_log:
+            return cause_in_log(self.log(), status, models)
+        has_own_plan_backend = (self._scratch / "backends" / "tensorrt").is_symlink()
+        return cause_in_shown_log(status, models if has_own_plan_backend else [])
 
     def _stop(self) -> None:
         try:
             if self._was_ready:  # while it loads models, Triton puts off SIGTERM, and has nothing to answer
                 # Once Triton is stopping, it refuses the remaining steps of the ensemble requests in flight.
-                if any(map(_has_ensemble, self._repositories)):
+                if self._repositories.may_have_ensemble():
                     wait_until_idle(self._address("metrics"), _IDLE_WAIT_SECONDS)
                 self._process.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -216,16 +238,5 @@ def exit_in_order(status: int) -> NoReturn:
     sys.exit(status)
 
 
-def _check_repository(repository: Path) -> None:
-    if not repository.is_dir():
-        raise BoxsieveError(f"{repository} is not a folder: expected a model repository")
-    if (repository / "config.pbtxt").exists():
-        raise BoxsieveError(f"{repository} is one model: expected the repository that holds it")
-
-
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def _has_ensemble(repository: Path) -> bool:
-    return any(b"ensemble_scheduling" in config.read_bytes() for config in repository.glob("*/config.pbtxt"))
