@@ -19,8 +19,6 @@ from boxsieve.steps.model_config import TensorConfig
 Target = Literal["cpu", "tensorrt"]
 Dims = tuple[int, ...]
 
-_ON_CPU = {"instance_group": [{"count": 1, "kind": "KIND_CPU"}]}
-_ON_GPU = {"instance_group": [{"count": 1, "kind": "KIND_GPU"}]}
 _GRAPH_QUEUE_SIZE = 64  # each waiting request holds a whole canvas, or feature maps
 _TIMEOUT_SECONDS = {"tensorrt": QUEUE_TIMEOUT_SECONDS, "cpu": 600}  # a photo can take a CPU seconds
 
@@ -92,7 +90,7 @@ def _preprocess_config(pipeline: Pipeline, name: str) -> Config:
         "max_batch_size": pipeline.max_batch_size,
         "input": [{"name": preprocess.INPUT, "data_type": "TYPE_STRING", "dims": [1]}],
         "output": [*images, *_served_tensors(preprocess.GEOMETRY_OUTPUTS)],
-        **scheduling() | _ON_CPU,
+        **scheduling(kind="KIND_CPU"),
         "parameters": {"operator": "preprocess", **canvas_parameters(canvas)},
     }
 
@@ -111,8 +109,8 @@ def _graph_config(step: GraphStep, name: str, max_batch_size: int, target: Targe
 
 
 def _network_scheduling(target: Target) -> Config:
-    queue = scheduling(_TIMEOUT_SECONDS[target], queue_size=_GRAPH_QUEUE_SIZE)
-    return queue | (_ON_GPU if target == "tensorrt" else _ON_CPU)
+    kind: Literal["KIND_CPU", "KIND_GPU"] = "KIND_GPU" if target == "tensorrt" else "KIND_CPU"
+    return scheduling(_TIMEOUT_SECONDS[target], _GRAPH_QUEUE_SIZE, kind=kind)
 
 
 def _operator_config(step: OperatorStep, name: str, max_batch_size: int, target: Target) -> Config:
@@ -123,9 +121,8 @@ def _operator_config(step: OperatorStep, name: str, max_batch_size: int, target:
         ignore_request_parameters=step.name != NMS,
         input_dims=step.input_dims,
         max_batch_size=max_batch_size,
-        instances=1,  # a second would hold GPU memory only to wait for the network
     )
-    return config if target == "tensorrt" else config | _ON_CPU
+    return config if target == "tensorrt" else config | scheduling(kind="KIND_CPU")
 
 
 def _tensor_configs(tensors: Iterable[Tensor]) -> list[Config]:
