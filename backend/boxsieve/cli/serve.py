@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.launcher.server import DEFAULT_CUDA_POOL_MB, LOOPBACK, Server, exit_in_order
+from boxsieve.launcher.server import LOOPBACK, Server, exit_in_order
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,10 +30,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         )
     parser.add_argument(
         "--cuda-pool-mb",
-        type=int,
-        default=DEFAULT_CUDA_POOL_MB,
+        type=_megabytes_or_auto,
         metavar="MB",
-        help="memory on each GPU for the tensors between ensemble steps (default: %(default)s)",
+        help="memory on each GPU for the tensors between ensemble steps (default: auto, to fit their queues)",
     )
     parser.add_argument(
         "--client-shared-memory",
@@ -47,6 +46,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="ARGS",
         help="more options for tritonserver, as in --triton-args='--log-verbose=1 --model-control-mode=poll'",
     )
+
+
+def _megabytes_or_auto(text: str) -> int | None:
+    if text != "auto" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number or auto, got {text!r}")
+    return None if text == "auto" else int(text)
 
 
 def run(arguments: argparse.Namespace) -> int:

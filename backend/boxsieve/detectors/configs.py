@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from boxsieve.configs.ensemble_queues import fit_cuda_pool
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.scheduling import QUEUE_TIMEOUT_SECONDS, scheduling
 from boxsieve.detectors.fused_config import Config, fused_config
@@ -36,7 +37,9 @@ def model_configs(pipeline: Pipeline, name: str, target: Target, fuse: bool = Fa
         photo["parameters"] = twin["parameters"] = {"class_names": list(pipeline.class_names)}
     if fuse:
         return [fused_config(ensemble, models, _network_scheduling(target)) for ensemble in (photo, twin)]
-    return [photo, twin, *models.values()]
+    graphs = [step for step in pipeline.steps if isinstance(step, GraphStep)]
+    largest_dims = {models[step.name]["name"]: step.largest_outputs or {} for step in graphs}
+    return fit_cuda_pool([photo, twin, *models.values()], largest_dims)
 
 
 def _step_configs(pipeline: Pipeline, name: str, target: Target) -> dict[str, Config]:

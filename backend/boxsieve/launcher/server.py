@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.launcher.cuda_pool import cuda_pool_mb_for
 from boxsieve.launcher.failed_start import cause_in_log, cause_in_shown_log
 from boxsieve.launcher.installation import Installation, accepted_options, set_up_triton
 from boxsieve.launcher.probes import broken_models, is_listening, killed_children, wait_until_idle
@@ -22,8 +23,6 @@ from boxsieve.launcher.repositories import Repositories
 from boxsieve.launcher.shipped import OPERATOR_MODELS
 
 LOOPBACK = "127.0.0.1"
-# Triton's own 64 MB cannot hold one image's finest FPN level, and what does not fit goes through host memory.
-DEFAULT_CUDA_POOL_MB = 1024
 # Triton's own 64 MiB, since 25.06, is less than a request with the largest photo. This holds that photo in base64, or
 # one image's boxes and scores at their limits.
 _HTTP_INPUT_BYTES = 256 << 20
@@ -42,7 +41,7 @@ class Server:
     that are ensembles. A port of 0 is a free one. `grpc_url` and `http_url` are "host:port", as tritonclient takes
     them, and `metrics_url` is a whole URL. Triton's log goes to this process's standard error with `show_log`, and
     otherwise to `log()`. Clients need `client_shared_memory` to pass tensors in shared memory to Triton 26.04 or
-    later. Earlier ones always let them.
+    later. Earlier ones always let them. Without `cuda_pool_mb`, the pool is sized for the models that are served.
     """
 
     def __init__(
@@ -54,7 +53,7 @@ class Server:
         http_port: int = 0,
         grpc_port: int = 0,
         metrics_port: int = 0,
-        cuda_pool_mb: int = DEFAULT_CUDA_POOL_MB,
+        cuda_pool_mb: int | None = None,
         client_shared_memory: bool = False,
         show_log: bool = False,
         triton_arguments: Sequence[str] = (),
@@ -184,8 +183,9 @@ class Server:
         arguments += [f"--model-repository={folder}" for folder in self._repositories.link_into(self._scratch)]
         for service, port in self._ports.items():
             arguments += [f"--{service}-address={self._listening_host(service)}", f"--{service}-port={port}"]
+        pool_mb = cuda_pool_mb_for(self._repositories.models) if self._cuda_pool_mb is None else self._cuda_pool_mb
         gpus = max(len(list(Path("/dev").glob("nvidia[0-9]*"))), 1)  # Triton ignores the pool of a GPU it lacks
-        return arguments + [f"--cuda-memory-pool-byte-size={gpu}:{self._cuda_pool_mb << 20}" for gpu in range(gpus)]
+        return arguments + [f"--cuda-memory-pool-byte-size={gpu}:{pool_mb << 20}" for gpu in range(gpus)]
 
     def _newer_arguments(self, accepted: set[str]) -> list[str]:
         """Lift limits that older Tritons have neither the option for nor the need to lift."""

@@ -12,8 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+CUDA_POOL_PARAMETER = "cuda_pool_mb"
 # Others read these: the server that loads the model, and its clients.
-_NOT_FOR_STEPS = frozenset({"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH", "class_names"})
+_NOT_FOR_STEPS = frozenset({"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH", CUDA_POOL_PARAMETER, "class_names"})
 _REQUIRED: Any = object()
 _WORDS = {bool: "true or false", int: "an integer", float: "a number", str: "text", list: "a list", type(None): "null"}
 
