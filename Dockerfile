@@ -18,9 +18,16 @@ USER 1000:1000
 
 
 FROM nvcr.io/nvidia/tritonserver:${TRITON_VERSION}-py3 AS server
-# Triton's Python backend is built for NumPy 1, which in turn holds CuPy at version 13.
+# Triton's Python backend is built for NumPy 1, which in turn holds CuPy at version 13. The `onnx` extra brings
+# the OpenCV that photos need.
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     python3 -m pip install --no-cache-dir --break-system-packages "$(ls /wheel/*.whl)[cuda13,onnx]" "numpy<2"
+# Fused models and `boxsieve build` call TensorRT from Python. The `tensorrt` extra would bring a second TensorRT, which
+# refuses the plans of this image's trtexec. So take only the bindings: they load the image's own library.
+RUN version=$(python3 -c "import ctypes, ctypes.util; library = ctypes.CDLL(ctypes.util.find_library('nvinfer')); \
+print(library.getInferLibMajorVersion(), library.getInferLibMinorVersion(), '*', sep='.')") \
+    && python3 -m pip install --no-cache-dir --break-system-packages --no-deps \
+        "tensorrt-cu13==$version" "tensorrt-cu13-bindings==$version"
 RUN install --directory --owner=1000 --group=1000 /models /cache
 # Compiled kernels go to /cache. They depend on the CPU and the GPU, so the image cannot hold them.
 ENV HOME=/cache NUMBA_CACHE_DIR=/cache/numba

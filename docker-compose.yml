@@ -40,7 +40,7 @@ services:
 
   triton:
     <<: *server
-    command: [boxsieve, serve, *repository, --host, 0.0.0.0, --cuda-pool-mb, "${CUDA_POOL_MB:-2048}"]
+    command: [boxsieve, serve, *repository, --host, 0.0.0.0, --cuda-pool-mb, "${CUDA_POOL_MB:-auto}"]
     depends_on:
       plans: {condition: service_completed_successfully}
     ports: # Triton has no authentication
@@ -71,7 +71,7 @@ services:
       - -u
       - triton:8001
       - --input-data=/cache/photos.json
-      - --concurrency-range=${CONCURRENCY:-1:17:4}
+      - --concurrency-range=${CONCURRENCY:-1:17:4} # every queue of an export holds at least 17 requests
       - --percentile=99
     depends_on:
       perf-input: {condition: service_completed_successfully}

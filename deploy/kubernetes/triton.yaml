@@ -37,7 +37,6 @@ spec:
             - serve
             - /models/detr
             - --host=0.0.0.0
-            - --cuda-pool-mb=2048
             # A Service balances connections, not requests. Renewing them moves gRPC clients to new
             # replicas, and off one that is about to stop.
             - --triton-args=--grpc-max-connection-age=10000

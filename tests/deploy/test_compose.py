@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -48,6 +49,11 @@ def test_plans_are_built_by_the_image_that_serves_them():
     assert repositories == set(map(str, parse(triton["command"]).repositories)) == {"/models/faster_rcnn-26.10"}
 
 
+@pytest.mark.parametrize(("settings", "pool_mb"), [({}, None), ({"CUDA_POOL_MB": "4096"}, 4096)])
+def test_the_server_sizes_its_pool_unless_told(settings, pool_mb):
+    assert parse(services(**settings)["triton"]["command"]).cuda_pool_mb == pool_mb
+
+
 def test_exports_once(tmp_path):
     export, repository = services()["export"], tmp_path / "repository"
 
@@ -71,3 +77,18 @@ def test_the_dockerfile_names_real_extras_and_flags():
 
     assert set(named) <= set(extras)
     assert parse(json.loads(re.search(r"^CMD (.+)$", DOCKERFILE, re.MULTILINE)[1])).host == "0.0.0.0"
+
+
+def test_the_image_gets_bindings_for_its_own_tensorrt_and_no_second_library(tmp_path):
+    """Run that step here, with a TensorRT that only knows its version and a pip that prints its arguments."""
+    source = "int getInferLibMajorVersion() { return 11; } int getInferLibMinorVersion() { return 2; }"
+    compiler = ["cc", "-shared", "-Wl,-soname,libnvinfer.so", "-x", "c", "-", "-o", tmp_path / "libnvinfer.so"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    (tmp_path / "python3").write_text(f'#!/bin/sh\n[ "$1" = -m ] && exec echo "$@"\nexec "{sys.executable}" "$@"\n')
+    (tmp_path / "python3").chmod(0o755)
+    [step] = re.findall(r"^RUN (.*tensorrt-cu13.*)$", DOCKERFILE.replace("\\\n", ""), re.MULTILINE)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "LD_LIBRARY_PATH": str(tmp_path)}
+
+    words = subprocess.check_output(["sh", "-c", step], env=environment, text=True).split()
+
+    assert words[-3:] == ["--no-deps", "tensorrt-cu13==11.2.*", "tensorrt-cu13-bindings==11.2.*"]

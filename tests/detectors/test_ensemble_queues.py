@@ -11,6 +11,7 @@ import pytest
 from tritonclient.grpc.model_config_pb2 import DataType, ModelInstanceGroup
 from tritonclient.utils import triton_to_np_dtype
 
+from boxsieve.cli import photo_run
 from boxsieve.configs.config_text import write_model
 from boxsieve.configs.ensemble_queues import fit_cuda_pool
 from boxsieve.configs.operator_config import operator_config
@@ -21,7 +22,7 @@ from boxsieve.launcher.cuda_pool import DEFAULT_CUDA_POOL_MB, cuda_pool_mb_for
 from boxsieve.launcher.repositories import Repositories
 from boxsieve.launcher.server import Server
 from tests.deploy.commands import parse
-from tests.detectors.repositories import FOR_TENSORRT, ROOT, export, read_configs
+from tests.detectors.repositories import FOR_TENSORRT, ROOT, export, read_configs, run
 from tests.serving.live import PATIENCE, Client, wait_for
 from tests.serving.models import Gate, two_step_ensemble
 from tests.serving.traffic import separate_boxes
@@ -84,8 +85,9 @@ def test_free_sizes_count_at_their_largest_or_else_as_the_inputs():
     assert queues_and_shares(fitted)["second"] == (64, (64 + running) * 4 + running * 4)
 
 
-@pytest.mark.parametrize(("batch_size", "in_flight"), [(1, 4), (8, 16), (12, 24), (64, 32)])
-def test_the_shortest_queue_holds_all_requests_of_detect_and_of_the_compose_sweep(batch_size, in_flight):
+@pytest.mark.parametrize("batch_size", [1, 8, 12, 64])
+def test_the_shortest_queue_holds_all_requests_of_detect_and_of_the_compose_sweep(batch_size):
+    in_flight = min(max(2 * batch_size, photo_run._FEWEST_IN_FLIGHT), photo_run._MOST_IN_FLIGHT)
     sweep = (ROOT / "docker-compose.yml").read_text().partition("${CONCURRENCY:-")[2].split(":")[1]
     configs = [ensemble("whole", ("first", [], ["maps"]), ("second", ["maps"], ["result"]))]
     configs += [step("first", maps=1000), step("second", batch_size=batch_size, result=1)]
@@ -120,6 +122,17 @@ def test_the_pool_holds_an_export_at_its_fullest(name, yolo_file, tmp_path, monk
     pool_mb = cuda_pool_mb_for(Repositories([repository]).models)
     fullest_mb = max(fullest_pool_bytes(read_configs(repository), each) for each in (name, f"{name}_tensor")) / MB
     assert fullest_mb <= pool_mb < 1.05 * fullest_mb + 5
+
+
+@pytest.mark.parametrize("form", [[], ["--fuse"]], ids=["ensemble", "fused"])
+@pytest.mark.parametrize("target", [[], FOR_TENSORRT], ids=["cpu", "tensorrt"])
+def test_every_queue_of_an_export_is_bounded_and_has_the_second_instance_that_ends_its_stall(
+    yolo_file, tmp_path, form, target
+):
+    assert run("export", yolo_file, "--out", tmp_path / "models", *form, *target) == 0
+    models = [each for each in read_configs(tmp_path / "models").values() if each.platform != "ensemble"]
+    assert {each.dynamic_batching.default_queue_policy.max_queue_size > 0 for each in models} == {True}
+    assert {sum(group.count for group in each.instance_group) for each in models} == {2}
 
 
 def test_triton_lets_no_more_into_a_step_than_its_share_counts(tmp_path):

@@ -56,6 +56,7 @@ def test_an_installed_triton_gets_our_plan_backend_only_if_it_has_none(tmp_path,
     [
         ("unable to create TensorRT engine: Serialization assertion failed", False, True),
         ("unable to find '/models/network/1/model.plan' for model instance 'network_0'", False, True),
+        ("unable to load plan file to auto complete config: /models/network/1/model.plan", False, True),
         ("unexpected datatype", False, False),
         ("unable to create TensorRT engine", True, True),
     ],

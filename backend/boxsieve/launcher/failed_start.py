@@ -8,7 +8,7 @@ from pathlib import Path
 from boxsieve.tensorrt.script import BUILD_SCRIPT
 
 # What Triton's own TensorRT backend says of a plan from another version or card, and of a missing one.
-_BAD_PLAN = re.compile(r"unable to create TensorRT engine|unable to find '[^']*\.plan'")
+_BAD_PLAN = re.compile(r"unable to create TensorRT engine|unable to load plan file|unable to find '[^']*\.plan'")
 
 
 def cause_in_log(log: str, status: int, models: Sequence[Path]) -> str:
