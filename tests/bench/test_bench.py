@@ -74,3 +74,19 @@ def test_perf_analyzer_drives_each_model_over_both_transports(tmp_path):
     largest = {row["model"]: row["largest_batch"] for row in written["scheduling"]}
     assert largest["unbatched"] == 1 < largest["delay_2ms"]
     assert "<svg" in chart.read_text()
+
+
+def test_photo_requests_are_measured_in_both_forms_beside_their_peers(tmp_path):
+    results, chart = tmp_path / "photos.json", tmp_path / "photos.png"
+    words = ["--only", "photos", "nms", "--concurrency", "2", "--seconds", "1", "--requests", "20"]
+    assert main(["bench", "--serving", *words, "--json", str(results), "--chart", str(chart)]) == 0
+    written, models = json.loads(results.read_text()), ["fused", "ensemble", "by_hand"]
+    for name in ("photos", "1080p"):
+        baseline, *served = (row for row in written["latency"] if row["input"] == name)
+        assert [(row["model"], row["over_baseline"]) for row in served] == [
+            (model, row["median_ms"] / baseline["median_ms"]) for model, row in zip(models, served, strict=True)
+        ]
+        assert [row["model"] for row in written["photo_load"] if row["input"] == name] == models
+    assert [(row["model"], row["requests"]) for row in written["stalls"]] == [("fused", 20), ("ensemble", 20)]
+    assert written["fresh_sizes"]
+    assert chart.is_file()

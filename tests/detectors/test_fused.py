@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torchvision.models.detection.rpn import RegionProposalNetwork
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from boxsieve.launcher.server import Server
@@ -24,6 +25,7 @@ from tests.serving.live import Client, assert_same, metric, wait_for
 
 PHOTOS = [encode(photo("coffee"), "JPEG"), encode(photo("astronaut", 100, 200)), encode(photo("chelsea", 90, 30))]
 PARAMETERS = {"score_threshold": "0.1", "iou_threshold": "0.25", "max_detections": 3}
+PROPOSALS = 40  # the box head's time grows with them
 DETECTORS = {
     "seg": "--num-classes 3 --extra-channels 2 --mean 0.4 0.5 0.6 --std 0.2 0.3 0.4 --channel-order bgr",
     "bytes": "--box-format yxyx --box-units normalized --score-format logits --resize stretch",
@@ -47,7 +49,9 @@ def exported(tmp_path_factory):
         out = folder / f"{detector}{suffix}.models"
         source = [detector, "--weights", folder / "weights.pth"] if detector == "faster_rcnn" else [folder / detector]
         if not out.exists():
-            export(source[0], out, *source[1:], "--name", detector + suffix, *DETECTORS[detector].split(), *flags)
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(RegionProposalNetwork, "post_nms_top_n", lambda _: PROPOSALS)
+                export(source[0], out, *source[1:], "--name", detector + suffix, *DETECTORS[detector].split(), *flags)
         return out
 
     return exported
@@ -137,7 +141,7 @@ def test_a_batch_on_a_gpu_waits_once_uploads_bytes_and_downloads_only_its_output
         [[3], [3]],
     )
     assert gpu.copies[:3] == [3 * width * each for each in rows]
-    assert sum(gpu.copies[3:]) <= 3 * (1000 * 16 + 8)  # each request's proposals and size, joined for the box head
+    assert sum(gpu.copies[3:]) <= 3 * (PROPOSALS * 16 + 8)  # each request's proposals and size, joined for the box head
     outputs = sum(array.nbytes for answer in (first, *rest) for array in answer.values())
     assert outputs < gpu.fetched_bytes < outputs + 400  # and the counts for the metrics
     assert server.totals.detections >= sum(answer["num_detections"].item() for answer in (first, *rest)) > 0

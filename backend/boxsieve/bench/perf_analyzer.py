@@ -12,6 +12,7 @@ import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,13 @@ from boxsieve.core.errors import BoxsieveError
 _WHEEL = "tritonclient==2.51.0"
 _LIBRARIES = {"libb64.so.0d": "libb64-*", "libcudart.so.12": "libcudart-*"}
 _ATTEMPTS = 3  # with shared memory it sometimes fails while it cleans up
+
+
+class Load(NamedTuple):
+    concurrencies: Sequence[int]
+    seeds: int
+    rounds: int
+    seconds: float  # of one measurement
 
 
 class PerfAnalyzer:
@@ -39,6 +47,13 @@ class PerfAnalyzer:
             }
             for request in requests
         ]
+        return self._write(name, steps)
+
+    def write_photos(self, name: str, photos: Sequence[bytes]) -> Path:
+        serialised = (len(photo).to_bytes(4, "little") + photo for photo in photos)  # as Triton holds BYTES
+        return self._write(name, [{"image": {"b64": base64.b64encode(each).decode()}} for each in serialised])
+
+    def _write(self, name: str, steps: Sequence[Mapping[str, Any]]) -> Path:
         path = self._folder / f"{name}.json"
         path.write_text(json.dumps({"data": steps}))
         return path

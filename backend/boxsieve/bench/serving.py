@@ -6,13 +6,15 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tritonclient.grpc as grpc
 from tqdm import tqdm
 
-from boxsieve.bench.perf_analyzer import PerfAnalyzer
+from boxsieve.bench.fresh_sizes import measure_fresh_sizes
+from boxsieve.bench.perf_analyzer import Load, PerfAnalyzer
+from boxsieve.bench.photo_requests import measure_photo_requests
 from boxsieve.bench.served_models import BOXSIEVE, NOTHING, TORCHVISION, Scenario, scenarios, write_repository
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.server import Server
@@ -21,18 +23,17 @@ Row = dict[str, Any]
 _PLAIN, _SHARED = "gRPC", "shared memory"
 
 
-class Load(NamedTuple):
-    concurrencies: Sequence[int]
-    seeds: int
-    rounds: int
-    seconds: float  # of one measurement
-
-
-def measure_serving(load: Load, only: Sequence[str] = ()) -> dict[str, list[Row]]:
-    """Return the rows that compare models, and those that compare ways of scheduling."""
-    results: dict[str, list[Row]] = {"serving": [], "scheduling": []}
+def measure_serving(
+    load: Load, only: Sequence[str] = (), photos: Sequence[Path] = (), requests: int = 12_000
+) -> dict[str, list[Row]]:
+    """Return the rows of each table. `photos` and `requests` are for the tables of whole photo requests."""
+    results: dict[str, list[Row]] = defaultdict(list)
+    if not only or "nms" in only:
+        results["fresh_sizes"] = measure_fresh_sizes(3 * load.rounds)
     with tempfile.TemporaryDirectory() as scratch:
         analyzer = PerfAnalyzer(Path(scratch))
+        if not only or "photos" in only:
+            results |= measure_photo_requests(load, analyzer, Path(tempfile.mkdtemp(dir=scratch)), photos, requests)
         for scenario in scenarios():
             if only and scenario.name not in only:
                 continue

@@ -19,6 +19,10 @@ _TITLES = {
     "operators": "Other operators",
     "scaling": "Ten times the crowd",
     "launch": "A padded CUDA call, against a device that does nothing",
+    "fresh_sizes": "A new box count at each call",
+    "latency": "A photo request, from one client",
+    "stalls": "Photo requests, one after another",
+    "photo_load": "Photo requests under load",
     "serving": "Behind Triton",
     "scheduling": "Scheduling",
 }
@@ -28,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where the operators run (default: %(default)s)")
     add("--groups", nargs="+", choices=_GROUPS, default=_GROUPS, help="which tables to measure (default: all)")
-    add("--only", nargs="+", default=(), metavar="NAME", help="inputs or operators, such as rpn, dense or yolo_nms")
+    add("--only", nargs="+", default=(), metavar="NAME", help="inputs or operators, such as rpn, photos or nms")
     add(
         "--batch",
         nargs="+",
@@ -54,6 +58,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--serving", action="store_true", help="start Triton on loopback and drive it with perf_analyzer")
     add("--concurrency", nargs="+", type=flags.positive, default=(1, 4, 16), metavar="N", help="default: 1 4 16")
     add("--seconds", type=flags.positive, default=3, metavar="S", help="of each measurement (default: %(default)s)")
+    add("--photos", nargs="+", type=Path, default=(), metavar="FILE", help="for --only photos (default: three samples)")
+    add("--requests", type=flags.positive, default=12_000, metavar="N", help="to find stalls (default: %(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -74,8 +80,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         arguments.json.write_text(json.dumps({"machine": machine, "device": arguments.device, **results}, indent=1))
     compared = [row for rows in results.values() for row in rows if "peer" in row]
-    if arguments.chart and arguments.serving:
-        report.serving_chart(results["serving"], arguments.chart)
+    if arguments.chart and (loaded := results.get("photo_load", []) + results.get("serving", [])):
+        report.serving_chart(loaded, arguments.chart)
     elif arguments.chart and compared:
         report.speed_chart(compared, arguments.chart)
 
@@ -94,7 +100,7 @@ def _behind_triton(arguments: argparse.Namespace) -> Results:
     import_extra("torchvision", "bench")
     serving = import_extra("boxsieve.bench.serving", "server")
     load = serving.Load(arguments.concurrency, arguments.seeds, arguments.rounds or 1, arguments.seconds)
-    results: Results = serving.measure_serving(load, arguments.only)
+    results: Results = serving.measure_serving(load, arguments.only, arguments.photos, arguments.requests)
     return results
 
 
