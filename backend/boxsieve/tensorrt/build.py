@@ -4,7 +4,6 @@ Networks are strongly typed, the only kind in TensorRT 11 and TensorRT-RTX, so a
 """
 
 import contextlib
-import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.core.files import link_or_copy
+from boxsieve.tensorrt.driver import has_gpu
 from boxsieve.tensorrt.library import import_tensorrt, is_rtx, name_and_version, started_logger
 from boxsieve.tensorrt.recipes import GRAPH_FILE, PLAN_FILE, PlanRecipe
 from boxsieve.tensorrt.script import build_script
@@ -58,7 +58,7 @@ def parsed(tensorrt: ModuleType, repository: Path, folder: str) -> Iterator[tupl
 def _build(tensorrt: ModuleType, repository: Path, recipe: PlanRecipe) -> Any:
     with parsed(tensorrt, repository, recipe.folder) as (builder, network):
         config = builder.create_builder_config()
-        if is_rtx(tensorrt) and _has_gpu():  # its default needs no GPU, but leaves out Turing cards
+        if is_rtx(tensorrt) and has_gpu():  # its default needs no GPU, but leaves out Turing
             config.num_compute_capabilities = 1
             config.set_compute_capability(tensorrt.ComputeCapability.CURRENT, 0)
         if recipe.dynamic_inputs:
@@ -72,14 +72,6 @@ def _build(tensorrt: ModuleType, repository: Path, recipe: PlanRecipe) -> Any:
             f"{name_and_version(tensorrt)} cannot build {recipe.folder}/{PLAN_FILE}: its log above gives the cause"
         )
     return plan
-
-
-def _has_gpu() -> bool:
-    """Ask the driver itself, since a build needs no CuPy."""
-    try:
-        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
-    except OSError:
-        return False
 
 
 @contextlib.contextmanager
