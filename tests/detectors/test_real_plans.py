@@ -256,7 +256,7 @@ def test_the_built_in_detectors_plans_build(built_in, precision, tmp_path):
     recipes = read_recipes(out)
     if built_in == "faster_rcnn" and not HAS_GPU:
         # The parser accepts the node's inputs and attributes, and then makes a plugin, which asks for the GPU.
-        with pytest.raises(BoxsieveError, match=r"operator: RoiAlign .* plugin != nullptr"):
+        with pytest.raises(BoxsieveError, match=r"only with a GPU.*operator: RoiAlign .* plugin != nullptr"):
             layer_types(out, recipes[1])
         stand_in_for_roi_align(out / recipes[1].folder / "model.onnx")
 

@@ -49,6 +49,8 @@ def parsed(tensorrt: ModuleType, repository: Path, folder: str) -> Iterator[tupl
     parser = tensorrt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(graph)):
         causes = "; ".join(" ".join(str(parser.get_error(index)).split()) for index in range(parser.num_errors))
+        if "RoiAlign" in causes and not has_gpu():  # the parser itself says that a plugin is missing
+            causes = f"RoiAlign builds only with a GPU, so export with --no-build and build on one ({causes})"
         raise BoxsieveError(
             f"{name_and_version(tensorrt)} cannot read {folder}/{GRAPH_FILE}: {causes or 'see its log above'}"
         )
