@@ -102,6 +102,16 @@ def test_plans_are_built_once_for_each_card_and_tensorrt(run_demo, card, servers
     assert servers.return_value.__exit__.call_count == 4
 
 
+def test_a_fused_export_is_kept_apart_and_both_its_models_get_the_plan(run_demo, card, servers):
+    run_demo()
+
+    assert "yolo on the GPU" in run_demo("--fuse")
+
+    (repository,) = servers.call_args.args[0]
+    plans = sorted(str(path.parent.relative_to(repository)) for path in repository.rglob("model.plan"))
+    assert plans == ["yolo/1/network", "yolo_tensor/1/network"]
+
+
 def test_the_cpu_can_be_asked_for(run_demo, card, servers):
     run_demo()
 
@@ -131,8 +141,9 @@ def test_a_gpu_that_loads_but_cannot_answer_is_stopped(run_demo, card, servers, 
 
 
 @without_gpu
-def test_plans_that_triton_cannot_load_leave_the_cpu(run_demo, card):
-    printed = run_demo()
+@pytest.mark.parametrize("form", [[], ["--fuse"]])
+def test_plans_that_triton_cannot_load_leave_the_cpu(form, run_demo, card):
+    printed = run_demo(*form)
 
     assert "the GPU cannot be used: Triton did not start" in printed
     assert "yolo on the CPU" in printed

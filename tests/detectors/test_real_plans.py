@@ -132,6 +132,7 @@ KINDS = {
     "cut, tail, FP16 input": (cut_in_half, ""),
     "cut, anchors": (with_anchors, ""),
     "cut, tail": (saved(TinyHead(with_tail, extras=2), "dme"), "--box-format yxyx"),
+    "cut, tail, fused": (saved(TinyHead(with_tail, extras=2), "dme"), "--box-format yxyx --fuse"),
     "cut, tail, fixed batch": (saved(TinyHead(with_tail, extras=2), "dme", batch=3), "--box-format yxyx"),
     "cut, tail, size range": (lambda path: save_any_size(AnySize(with_masks), path, ["d", "m"]), RANGE),
 }

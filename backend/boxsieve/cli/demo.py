@@ -34,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     detectors = f"{', '.join(BUILT_IN_DETECTORS)}, or an ONNX file that needs no other export flags"
     add("--detector", default="detr", metavar="NAME", help=f"{detectors} (default: %(default)s)")
     add("--target", choices=("cpu", "tensorrt"), help="use only this (default: tensorrt where it works, else cpu)")
+    add("--fuse", action="store_true", help="run all steps in one model, in place of an ensemble")
     add("--json", action="store_true", help="print one line of JSON per photo")
     add("--draw", type=Path, default=Path("out/demo"), metavar="DIR", help="for the pictures (default: %(default)s)")
     add_model_flags(parser)
@@ -122,10 +123,12 @@ def _export_once(arguments: argparse.Namespace, target: str, plans_for: str = ""
     if options.weights is not None:
         files += sorted(options.weights.iterdir()) if options.weights.is_dir() else [options.weights]
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
-    settings = (__version__, FORMAT_VERSION, detector, options, stamps, target, plans_for)
+    settings = (__version__, FORMAT_VERSION, detector, options, stamps, target, plans_for, arguments.fuse)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     repository = cache / "boxsieve" / "demo" / hashlib.sha256(ascii(settings).encode()).hexdigest()[:12]
     if (marker := read_marker(repository)) is not None:
         return repository, marker["ensemble"]
     export = import_extra("boxsieve.detectors.export", "demo").export
-    return repository, export(detector, repository, options, target=target, build=False, report=flags.report)
+    return repository, export(
+        detector, repository, options, target=target, build=False, fuse=arguments.fuse, report=flags.report
+    )
