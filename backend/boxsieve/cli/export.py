@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--target", choices=("cpu", "tensorrt"), default="cpu", help="what runs the networks (default: %(default)s)")
     add("--fuse", action="store_true", help="run all steps in one model and process, in place of an ensemble")
     add("--fp16", action="store_true", help="for tensorrt: run convolutions and matrix products in half precision")
-    add("--no-build", action="store_true", help="for tensorrt: leave the plans to DIR/build_plans.sh")
+    add("--no-build", action="store_true", help="for tensorrt: leave the plans to boxsieve build or DIR/build_plans.sh")
     add("--max-batch-size", type=flags.positive, metavar="N", help=f"default: {DEFAULT_MAX_BATCH_SIZE}")
     add("--filter", choices=get_args(Filter), help="whose bilinear filter scales photos (default: the detector's own)")
     add_model_flags(parser)
@@ -92,6 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
     kind = "fused models" if arguments.fuse else "ensembles"
     print(f"Wrote the {kind} {name} and {name}_tensor for the target {arguments.target}. Next:")
     if arguments.no_build:
-        print(f"  {shlex.quote(str(arguments.out.absolute() / exporting.BUILD_SCRIPT))}  # where Triton runs")
+        print(f"  boxsieve build {shlex.quote(str(arguments.out))}  # on the machine with the GPU")
+        print(f"  {shlex.quote(str(arguments.out.absolute() / exporting.BUILD_SCRIPT))}  # or in NVIDIA's Triton image")
     print(f"  boxsieve serve {shlex.quote(str(arguments.out))}\n  boxsieve detect PHOTO --model {name}")
     return 0

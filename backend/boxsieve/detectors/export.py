@@ -18,8 +18,8 @@ from boxsieve.detectors.own_detector import own_pipeline
 from boxsieve.detectors.pipeline import GraphStep, Pipeline
 from boxsieve.detectors.repository import replacing, write_marker
 from boxsieve.tensorrt.build import GRAPH_FILE, PlanRecipe, build_plans, build_script, import_tensorrt
+from boxsieve.tensorrt.script import BUILD_SCRIPT
 
-BUILD_SCRIPT = "build_plans.sh"
 _MODEL_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
