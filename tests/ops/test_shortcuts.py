@@ -90,6 +90,21 @@ def test_many_kept_rotated_boxes(device, scene, threshold):
     _check(device, "nms_rotated", boxes=rotated[:450], scores=scores[:450], **options)
 
 
+@pytest.mark.parametrize("scene", ["plain", "at_the_edge", "mixed_scales", "empty_boxes"])
+def test_groups_with_and_without_a_grid_share_a_chunk(device, scene):
+    rng, boxes, scores = _scene(scene, 0.7)
+    labels = rng.choice(3, COUNT // 2, p=[0.45, 0.35, 0.2]).repeat(2)
+    _check(device, "batched_nms", boxes=np.float32(corners(boxes)), scores=scores, idxs=labels, iou_threshold=0.7)
+
+
+@pytest.mark.parametrize("width", [1, 3, 49, 107])  # 49 * (1 / 49) and 107 * (1 / 107) round to less than 1
+def test_every_cell_of_a_map_gets_its_own_anchor(device, width):
+    scores = -np.arange(5 * width, dtype=np.float32).reshape(1, 1, 5, width)
+    head = scores, np.zeros((1, 4, 5, width), np.float32), np.float32([[2e3, 2e3]]), np.float32([[0, 0, 4, 4]])
+    found = device.run(boxsieve.generate_proposals, *head, anchor_strides=(8, 16))
+    assert found.rpn_rois[:, :2].tolist() == [[8 * x, 16 * y] for y in range(5) for x in range(width)]
+
+
 def test_every_box_has_its_own_label(device):
     boxes, labels = np.float32([[0, 0, 9, 9]] * 3000), np.arange(3000) % 1500 << 40
     kept = device.run(boxsieve.batched_nms, boxes, np.ones(3000, np.float32), labels, 0.5)

@@ -123,15 +123,21 @@ def prefetch_boxes(job: Record, image: Image, keys: Pointer, count: int) -> None
     _prefetch_view(job, job.level.variances, image, keys, count)
 
 
-@inlined
+@compiled
 def _shift_anchors(level: Record, upright: bool, chunk: Chunk, count: int) -> None:
-    for index in range(count):
-        y, x = divmod(np.uint32(chunk.rows[index]), np.uint32(level.grid_width))
-        shift_x, shift_y = np.float32(x) * level.grid_stride_x, np.float32(y) * level.grid_stride_y
-        anchor = slot(chunk.numbers + ANCHOR * WIDTH, NUMBER_FIELDS, index)
+    out_of_line()
+    width, reciprocal = level.grid_width, 1.0 / level.grid_width
+    xs = pointer(chunk.offsets, np.float32)  # free between gathers
+    ys = xs + CHUNK
+    for index in range(count):  # an integer division would not vectorise
+        y = np.int32((chunk.rows[index] + 0.5) * reciprocal)
+        xs[index], ys[index] = np.int32(chunk.rows[index] - y * width), y
+    for first in range(0, count, WIDTH):
+        shift_x, shift_y = lanes_at(xs + first)[0] * level.grid_stride_x, lanes_at(ys + first)[0] * level.grid_stride_y
+        anchor = lanes_at(chunk.numbers + first * NUMBER_FIELDS) + ANCHOR
         for corner in range(2 if upright else 1):
-            anchor[2 * corner * WIDTH] += shift_x
-            anchor[(2 * corner + 1) * WIDTH] += shift_y
+            anchor[2 * corner] += shift_x
+            anchor[2 * corner + 1] += shift_y
 
 
 @compiled

@@ -21,6 +21,7 @@ class Groups(NamedTuple):
     """A group's place is its class, or where its label lies in `labels`."""
 
     places: Pointer  # of the chunk's candidates
+    cells: Pointer  # room for where each of them lies in its group's grid
     addresses: Pointer  # by place; 0 until a candidate needs the group
     labels: Pointer
     label_bits: int
@@ -31,7 +32,7 @@ def new_groups(job: Record, candidates: int, workspace: Record) -> Groups:
     label_bits = bit_length(candidates) + 1
     labels = 1 << label_bits if job.suppress.grouping == Grouping.LABEL else 0
     places, addresses = take(workspace, CHUNK, np.int32), take_zeros(workspace, labels + job.level.classes, np.int64)
-    return Groups(places, addresses, take(workspace, labels, np.int64), label_bits)
+    return Groups(places, take(workspace, CHUNK, np.float32), addresses, take(workspace, labels, np.int64), label_bits)
 
 
 @inlined

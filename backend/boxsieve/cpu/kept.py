@@ -10,10 +10,23 @@ import numpy as np
 from numba import float64, int64
 
 from boxsieve.core.job import Shape
+from boxsieve.cpu.arithmetic import clamp
+from boxsieve.cpu.chunk import slot
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.keys import key_score, make_key, sort_keys
-from boxsieve.cpu.lanes import WIDTH, Lanes, Mask, splat
-from boxsieve.cpu.memory import Pointer, Record, address_of, lanes_at, pointer, prefetch, take, take_zeros
+from boxsieve.cpu.lanes import WIDTH, Lanes, Mask, bits, floor, splat
+from boxsieve.cpu.memory import (
+    Pointer,
+    Record,
+    address_of,
+    bit_length,
+    lanes_at,
+    lowest_bit,
+    pointer,
+    prefetch,
+    take,
+    take_zeros,
+)
 from boxsieve.cpu.overlap import (
     AREA,
     ROTATED_FIELDS,
@@ -22,6 +35,7 @@ from boxsieve.cpu.overlap import (
     X2,
     Y1,
     Y2,
+    block_bounds,
 )
 
 _AXIS = np.dtype([("origin", "f4"), ("scale", "f4"), ("last", "f4"), ("cells", "i4")], align=True)
@@ -42,6 +56,7 @@ MEETING = np.dtype([("block", "i8"), ("box", "i8"), ("candidate", "i8")], align=
 _FIRST_GRID = 128
 _GRID_GROWTH = 3
 _BOXES_PER_CELL = 2  # when a grid is built
+_LARGEST_GRID = 2**24  # cells, so that float32 can number them
 _MOST_CELLS = 16  # a kept box that reaches more is `wide`; a candidate that does meets `all`
 MOST_MEETINGS = _MOST_CELLS + 1  # of one candidate
 _SAMPLES = 64
@@ -119,6 +134,11 @@ def _cell(axis: Record, coordinate: np.float32) -> int:
 
 
 @inlined
+def _eight_cells(axis: Record, coordinates: Lanes) -> Lanes:
+    return floor(clamp((coordinates - axis.origin) * axis.scale, 0.0, axis.last))
+
+
+@inlined
 def _size(box: Pointer, shape: Geometry) -> tuple[np.float32, np.float32]:
     return (box[X2 * WIDTH] - box[X1 * WIDTH]) + shape.pixel, (box[Y2 * WIDTH] - box[Y1 * WIDTH]) + shape.pixel
 
@@ -130,19 +150,18 @@ def has_plain_area(area: Lanes) -> Mask:
 
 
 @inlined
-def _is_regular(box: Pointer, shape: Geometry) -> bool:
-    """Whether its sizes are far enough from zero and overflow for `geometry`'s argument to hold in float32."""
-    w, h = _size(box, shape)
+def _is_regular(w: Lanes, h: Lanes, area: Lanes, shape: Geometry) -> Mask:
+    """Far enough from zero and overflow for `geometry`'s argument to hold in float32. Takes one box or eight."""
     least, most = np.float32(1e-10) + shape.pixel * np.float32(0.01), np.float32(1e15)
-    return (w >= least) & (h >= least) & (w <= most) & (h <= most) & (box[AREA * WIDTH] > 0)
+    return (w >= least) & (h >= least) & (w <= most) & (h <= most) & (area > 0)
 
 
 @inlined
 def _reached_cells(group: Record, box: Pointer, reach: np.float32, shape: Geometry) -> tuple[int, int, int]:
     """Return the first cell and the counts along x and y, which are 0 if the grid is of no use for this box."""
-    if not _is_regular(box, shape):
-        return 0, 0, 0
     (w, h), x, y = _size(box, shape), box[X1 * WIDTH], box[Y1 * WIDTH]
+    if not _is_regular(w, h, box[AREA * WIDTH], shape):
+        return 0, 0, 0
     near, far = np.float32(0.5) - reach, np.float32(0.5) + reach
     left, top = _cell(group.x, x + w * near), _cell(group.y, y + h * near)
     if reach == 0:
@@ -174,6 +193,35 @@ def list_meetings(group: Pointer, box: Pointer, candidate: int, shape: Geometry,
             for column in range(across):
                 count = _add_meeting(meetings, count, cells + (line * record.x.cells + column), box, candidate)
     return _add_meeting(meetings, count, all_and_wide + 1, box, candidate) if record.wide else count
+
+
+@compiled
+def list_meetings_at_centres(
+    group: Pointer, boxes: Pointer, candidates: int, cells: Pointer, shape: Geometry, meetings: Pointer, count: int
+) -> tuple[int, int]:
+    """As `list_meetings`, for a grid and many candidates without reach. It finds their cells eight at a time.
+
+    Return the bits of those that it listed, which are the regular ones, and the new count.
+    """
+    out_of_line()
+    record, listed = group[0], 0
+    for first in range(0, bit_length(candidates), WIDTH):
+        eight = block_bounds(lanes_at(boxes + first * ROTATED_FIELDS))
+        w, h = (eight.x2 - eight.x1) + shape.pixel, (eight.y2 - eight.y1) + shape.pixel
+        column, line = _eight_cells(record.x, eight.x1 + w * 0.5), _eight_cells(record.y, eight.y1 + h * 0.5)
+        lanes_at(cells + first)[0] = line * record.x.cells + column
+        listed |= bits(_is_regular(w, h, eight.area, shape)) << first
+    listed = left = listed & candidates
+    grid, has_wide = pointer(record.cells, np.int64), record.wide != 0
+    while left:
+        index = lowest_bit(left)
+        left &= left - 1
+        box, cell = slot(boxes, ROTATED_FIELDS, index), grid + int64(cells[index])
+        prefetch(cell)
+        count = _add_meeting(meetings, count, cell, box, index)
+        if has_wide:
+            count = _add_meeting(meetings, count, pointer(group, np.int64) + 1, box, index)
+    return listed, count
 
 
 @inlined
@@ -224,7 +272,7 @@ def _set_axis(axis: Record, start: float, stop: float, side: float, most: int) -
     usable = cells >= 2 and abs(start) < 1e30 and 1e-20 < stop - start < 1e30  # also false for NaN
     axis.cells = int(min(cells, most)) if usable else 1
     axis.origin, axis.scale = (start, axis.cells / (stop - start)) if usable else (0.0, 1.0)
-    axis.last = min(axis.cells - 1, 2**23)
+    axis.last = axis.cells - 1
 
 
 @compiled
@@ -232,7 +280,7 @@ def _regrid(group: Record, shape: Geometry, workspace: Record) -> None:
     out_of_line()
     left, right, reach_x = _spread(group, int64(X1), shape, workspace)
     top, bottom, reach_y = _spread(group, int64(Y1), shape, workspace)
-    most = group.count // _BOXES_PER_CELL
+    most = min(group.count // _BOXES_PER_CELL, _LARGEST_GRID // 2)
     side = ((right - left) * (bottom - top) / most) ** 0.5
     _set_axis(group.x, left, right, max(side, reach_x), most)
     _set_axis(group.y, top, bottom, max(side, reach_y), 2 * most // group.x.cells)

@@ -12,7 +12,15 @@ from boxsieve.cpu.arithmetic import maximum
 from boxsieve.cpu.chunk import slot
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.groups import Groups, group_of
-from boxsieve.cpu.kept import Geometry, chain_parts, has_plain_area, list_meetings, older_block, start_meeting
+from boxsieve.cpu.kept import (
+    Geometry,
+    chain_parts,
+    has_plain_area,
+    list_meetings,
+    list_meetings_at_centres,
+    older_block,
+    start_meeting,
+)
 from boxsieve.cpu.lanes import WIDTH, Lanes, bits, bits_equal, is_nan, splat
 from boxsieve.cpu.memory import Pointer, bit_count, lanes_at, lowest_bit, pointer
 from boxsieve.cpu.overlap import (
@@ -27,7 +35,7 @@ from boxsieve.cpu.overlap import (
     upright_intersection,
 )
 
-_FEWEST_TO_SWEEP = 12
+_FEWEST_FOR_LANES = 12  # candidates of one group in a chunk
 
 
 @inlined
@@ -109,16 +117,20 @@ def not_suppressed(
 ) -> int:
     """Return the bits of `candidates` that no box kept so far suppresses."""
     out_of_line()
-    count, unlisted, unswept = 0, candidates, candidates if bound >= 0.01 and not shape.rotated else 0
-    while unswept:
-        index = lowest_bit(unswept)
-        group, members = group_of(groups, index)[0], unswept & bits_equal(groups.places, groups.places[index])
-        if group.cells or group.has_odd_area or bit_count(members) < _FEWEST_TO_SWEEP:
+    count, unlisted, ungrouped = int64(0), candidates, candidates if bound >= 0.01 and not shape.rotated else 0
+    while ungrouped:
+        index = lowest_bit(ungrouped)
+        group, members = group_of(groups, index), ungrouped & bits_equal(groups.places, groups.places[index])
+        if bit_count(members) < _FEWEST_FOR_LANES:
             break
-        suppressed, clear = _sweep(members, boxes, group.all, bound, shape)
-        candidates &= ~(suppressed & members)
-        unlisted &= ~((suppressed | clear) & members)
-        unswept &= ~members
+        if group[0].cells and shape.candidate_reach == 0:
+            listed, count = list_meetings_at_centres(group, boxes, members, groups.cells, shape, meetings, count)
+            unlisted &= ~listed
+        elif not (group[0].cells or group[0].has_odd_area):
+            suppressed, clear = _sweep(members, boxes, group[0].all, bound, shape)
+            candidates &= ~(suppressed & members)
+            unlisted &= ~((suppressed | clear) & members)
+        ungrouped &= ~members
     while unlisted:
         index = lowest_bit(unlisted)
         unlisted &= unlisted - 1
