@@ -74,7 +74,7 @@ def _check_graph(config, path):
     assert not _DATA_DEPENDENT & {node.op_type for node in graph.node}
     inferred = onnx.shape_inference.infer_shapes(onnx.load(path)).graph.value_info
     assert onnx.TensorProto.UINT8 not in {info.type.tensor_type.elem_type for info in inferred}  # TensorRT has none
-    inputs = [each for each in config.input if each.name not in ("canvas_pixels", "canvas_placement")]
+    inputs = [each for each in config.input if each.name not in ("scaled_pixels", "canvas_placement")]
     outputs = graph.output
     if not config.name:  # a fused model's step lists only the outputs that it passes on
         outputs = [info for info in outputs if info.name in _types(config.output)]

@@ -130,14 +130,15 @@ def test_both_sides_normalise_to_the_same_bits(data_type, channels_last, setting
         ({"canvas_placement": np.int32([[0, 1, WIDTH, HEIGHT]])}, "canvas_placement: expected an area within"),
         ({"canvas_placement": np.int32([[-1, 0, 5, 5]])}, "canvas_placement: expected an area within"),
         ({"canvas_placement": np.int32([[9, 0, -5, 5]])}, "canvas_placement: expected an area within"),
-        ({"canvas_placement": None}, "expected either images, or .* got canvas_pixels"),
+        ({"canvas_placement": np.int32([[0, 0, WIDTH, HEIGHT]])}, "of at most scaled_pixels' size"),
+        ({"canvas_placement": None}, "expected either images, or .* got scaled_pixels"),
         ({"images": np.zeros((1, 3, HEIGHT, WIDTH), np.float32)}, "expected either images, or"),
     ],
 )
 def test_a_network_takes_pixels_or_its_own_tensor(change, cause, yolo_file, tmp_path):
     server = EmulatedServer(export(yolo_file, tmp_path / "models"))
     prepared = server.ask("yolo_preprocess", as_request(encode(photo("astronaut"))))
-    pixels = {name: prepared[name] for name in ("canvas_pixels", "canvas_placement")}
+    pixels = {name: prepared[name] for name in ("scaled_pixels", "canvas_placement")}
 
     assert_same(server.ask("yolo_network", pixels), server.ask("yolo_network", {"images": prepared["images"]}))
     assert set(server.configs["yolo"].ensemble_scheduling.step[1].input_map) == set(pixels)

@@ -59,7 +59,7 @@ def test_the_ensembles_depend_on_the_target_only_in_who_normalises_photos(reposi
     cpu, tensorrt = map(read_configs, repositories[:2])
     for ensemble in (cpu["detr"], tensorrt["detr"]):
         preprocess, network, _ = ensemble.ensemble_scheduling.step
-        for name in ("images", "canvas_pixels", "canvas_placement"):
+        for name in ("images", "scaled_pixels", "canvas_placement"):
             assert preprocess.output_map.pop(name, None) == network.input_map.pop(name, None)
 
     assert (cpu["detr"], cpu["detr_tensor"]) == (tensorrt["detr"], tensorrt["detr_tensor"])

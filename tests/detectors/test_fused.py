@@ -123,10 +123,12 @@ def test_on_a_gpu_both_forms_give_the_cpus_answers(detector, client, exported, g
         assert_close(answer, client.ask(f"{detector}{suffix}", tensors))
 
 
-@pytest.mark.parametrize(("detector", "rows"), [("seg", [64, 64, 32]), ("faster_rcnn", [85, 96, 43])])
-def test_a_batch_on_a_gpu_waits_once_uploads_bytes_and_downloads_only_its_outputs(detector, rows, exported, gpu):
+@pytest.mark.parametrize(
+    ("detector", "sizes"), [("seg", [(96, 64), (32, 64), (96, 32)]), ("faster_rcnn", [(128, 85), (48, 96), (128, 43)])]
+)
+def test_a_batch_on_a_gpu_waits_once_uploads_bytes_and_downloads_only_its_outputs(detector, sizes, exported, gpu):
     server = EmulatedServer(exported(detector, "_gpu_fused", *FOR_TENSORRT, "--fuse"))
-    model, width = server.model(f"{detector}_gpu_fused"), {"seg": WIDTH, "faster_rcnn": 128}[detector]
+    model = server.model(f"{detector}_gpu_fused")
     requests = [Request(as_request(each), {}) for each in (PHOTOS[0], b"not a photo", *PHOTOS[1:])]
     for plan in server.plans:
         plan.executions.clear()
@@ -140,7 +142,7 @@ def test_a_batch_on_a_gpu_waits_once_uploads_bytes_and_downloads_only_its_output
         [[3]],
         [[3], [3]],
     )
-    assert gpu.copies[:3] == [3 * width * each for each in rows]
+    assert gpu.copies[:3] == [4 * width * height for width, height in sizes]
     assert sum(gpu.copies[3:]) <= 3 * (PROPOSALS * 16 + 8)  # each request's proposals and size, joined for the box head
     outputs = sum(array.nbytes for answer in (first, *rest) for array in answer.values())
     assert outputs < gpu.fetched_bytes < outputs + 400  # and the counts for the metrics

@@ -127,14 +127,14 @@ def test_a_config_that_does_not_fit_the_plan_fails_the_load(repository, gpu, tmp
         EmulatedServer(tmp_path / "models").model("any_network")
 
 
-def test_in_an_ensemble_only_the_photos_rows_cross_to_the_gpu_as_bytes(server, gpu):
+def test_in_an_ensemble_only_the_photos_pixels_cross_to_the_gpu_as_bytes(server, gpu):
     server.ask("any", as_request(encode(photo("coffee"))))
     gpu.reset_counts()
 
     answer = server.ask("any", as_request(encode(photo("coffee", 96, 32))))
 
     assert answer["num_detections"] > 0
-    assert gpu.copies == [16 * 48 * 3]
+    assert gpu.copies == [16 * 48 * 4]
     assert server.totals.host_inputs == 0
 
 

@@ -13,9 +13,9 @@ from boxsieve.bench import inputs
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.cuda.compiler import load_nvrtc
 from boxsieve.cuda.spaces import CudaSpace, device_space
-from boxsieve.steps.canvas import Canvas
+from boxsieve.steps.canvas import Canvas, Placement
 from boxsieve.steps.instance_gpu import InstanceGpu
-from boxsieve.steps.normalizer import Normalizer, Pixels
+from boxsieve.steps.normalizer import Normalizer, ScaledPhoto
 from boxsieve.tensorrt.driver import driver_cuda_version
 from boxsieve.tensorrt.library import import_tensorrt, name_and_version
 
@@ -91,10 +91,10 @@ def _verdicts(space: CudaSpace) -> Iterator[tuple[str, bool]]:
     for name, function, call in _comparisons():
         yield name, _same_on_both(space, function, call)
     canvas, gpu = Canvas(48, 320, mean=(0.4, 0.5, 0.6)), InstanceGpu(space.device.index)
-    pixels = Pixels(
-        np.random.default_rng(0).integers(256, size=(1, 48, 320, 3), dtype=np.uint8), np.array([[3, 5, 300, 40]])
+    photo = ScaledPhoto(
+        np.random.default_rng(0).integers(256, size=(40, 300, 4), dtype=np.uint8), Placement(3, 5, 300, 40)
     )
-    (on_cpu,), (on_gpu,) = (Normalizer(canvas, side).normalize([pixels]) for side in (None, gpu))
+    (on_cpu,), (on_gpu,) = (Normalizer(canvas, side).normalize([[photo]]) for side in (None, gpu))
     fetched = gpu.fetch(on_gpu)
     gpu.device.synchronize()
     yield "photo values", on_cpu.tobytes() == fetched.tobytes()

@@ -14,8 +14,9 @@ from boxsieve.detectors.pipeline import NMS, PREPROCESS, GraphStep, OperatorStep
 from boxsieve.detectors.step_limits import raised_limits
 from boxsieve.steps import preprocess
 from boxsieve.steps.canvas import Canvas
-from boxsieve.steps.canvas_config import IMAGES, PIXELS, PLACEMENT, canvas_parameters, pixel_tensors
+from boxsieve.steps.canvas_config import IMAGES, canvas_parameters, input_canvas_parameters
 from boxsieve.steps.model_config import TensorConfig
+from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, PIXELS, PLACEMENT
 
 Target = Literal["cpu", "tensorrt"]
 Dims = tuple[int, ...]
@@ -60,11 +61,11 @@ def _step_configs(pipeline: Pipeline, name: str, target: Target) -> dict[str, Co
 def _hand_over_pixels(
     canvas: Canvas, models: dict[str, Config], wiring: dict[str, dict[str, str]], target: Target
 ) -> None:
-    """Edit an ensemble so that a photo leaves its first process as uint8, a quarter of the float canvas."""
+    """Edit an ensemble so that a photo leaves its first process as uint8 pixels, and not as a float canvas."""
     if target == "tensorrt":  # a plan has one input type, and the twin's is float: so normalise before it, on its GPU
         models[PREPROCESS]["instance_group"] = [models[PREPROCESS]["instance_group"][0] | {"kind": "KIND_GPU"}]
         return
-    pixels = _served_tensors(pixel_tensors(canvas))
+    pixels = _served_tensors(PIXEL_TENSORS)
     models[PREPROCESS]["output"] += pixels
     for step, sources in wiring.items():
         if sources.get(IMAGES) == f"{PREPROCESS}.{IMAGES}":
@@ -76,7 +77,7 @@ def _hand_over_pixels(
                 each | {"optional": each["name"] in (IMAGES, PIXELS, PLACEMENT) or None}
                 for each in model["input"] + pixels
             ]
-            model["parameters"] |= canvas_parameters(canvas, values_only=True)
+            model["parameters"] |= input_canvas_parameters(canvas)
 
 
 def _output_dims(step: str, config: Config, known: Mapping[str, Dims] | None = None) -> dict[str, Dims]:

@@ -1,6 +1,7 @@
-"""From a canvas's uint8 pixels to the network's values, on the side where the network runs."""
+"""From scaled photos' uint8 pixels to a canvas of the network's values, on the side where the network runs."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,22 +9,20 @@ import numpy as np
 
 from boxsieve.core.engine import Array
 from boxsieve.cuda.schedule import normalize_launch
-from boxsieve.steps.canvas import Canvas
+from boxsieve.steps.canvas import Canvas, Placement
 from boxsieve.steps.instance_gpu import InstanceGpu
 
 
-class Pixels(NamedTuple):
-    """The photos of one request."""
-
-    rgb: np.ndarray  # [N,H,W,3] uint8, read only within the placements
-    placements: np.ndarray  # [N,4] int32, within the canvas
+class ScaledPhoto(NamedTuple):
+    pixels: np.ndarray  # [height,width,4] uint8, in C order: red, green, blue and a spare byte
+    placement: Placement  # of that size, and within the canvas
 
 
 class Normalizer:
     """Both sides look values up in one table, so they give the same bits."""
 
     def __init__(self, canvas: Canvas, gpu: InstanceGpu | None) -> None:
-        self._canvas, self._gpu, table = canvas, gpu, canvas.value_table()
+        self.canvas, self._gpu, table = canvas, gpu, canvas.value_table()
         self._bits = table.view(f"u{table.itemsize}")
         self._is_bgr = canvas.channel_order == "bgr"
         if gpu is None:
@@ -33,25 +32,23 @@ class Normalizer:
         else:
             self._table_owner, self._table_address = gpu.device.store(table.view(np.uint8).ravel())
 
-    def normalize(self, batch: Sequence[Pixels]) -> list[Array]:
-        """On a GPU the results lie end to end, so that a plan takes them as one batch without a copy."""
+    def normalize(self, batch: Sequence[Sequence[ScaledPhoto]]) -> list[Array]:
+        """Return each request's images. On a GPU they lie end to end, so that a plan takes them without a copy."""
         return self._normalize_on_gpu(self._gpu, batch) if self._gpu else list(map(self._normalize_on_cpu, batch))
 
-    def _normalize_on_cpu(self, pixels: Pixels) -> np.ndarray:
-        images = np.empty((len(pixels.rgb), *self._canvas.shape), self._bits.dtype)
-        for rgb, placement, image in zip(pixels.rgb, pixels.placements.tolist(), images, strict=True):
-            self._on_cpu(np.ascontiguousarray(rgb), self._bits, *placement, self._is_bgr, image)
-        return images.view(self._canvas.dtype)
+    def _normalize_on_cpu(self, photos: Sequence[ScaledPhoto]) -> np.ndarray:
+        images = np.empty((len(photos), *self.canvas.shape), self._bits.dtype)
+        for (pixels, placement), image in zip(photos, images, strict=True):
+            self._on_cpu(pixels, self._bits, placement.left, placement.top, self._is_bgr, image)
+        return images.view(self.canvas.dtype)
 
-    def _normalize_on_gpu(self, gpu: InstanceGpu, batch: Sequence[Pixels]) -> list[Array]:
-        canvas, item_size = self._canvas, self._bits.itemsize
-        bounds = [0, *itertools.accumulate(len(pixels.rgb) for pixels in batch)]
+    def _normalize_on_gpu(self, gpu: InstanceGpu, batch: Sequence[Sequence[ScaledPhoto]]) -> list[Array]:
+        canvas, bounds = self.canvas, [0, *itertools.accumulate(map(len, batch))]
+        form = self._bits.itemsize, canvas.channels_last, self._is_bgr
         images, target = gpu.device.new_array((bounds[-1], *canvas.shape), np.dtype(canvas.dtype))
-        for pixels in batch:
-            for rgb, placement in zip(pixels.rgb, pixels.placements.tolist(), strict=True):
-                _, top, _, height = placement
-                rows, source = gpu.join([gpu.packed(rgb[top : top + height])])
-                addresses, form = (source, self._table_address, target), (item_size, canvas.channels_last, self._is_bgr)
-                gpu.device.launch([normalize_launch(addresses, canvas.width, canvas.height, placement, form)], rows)
-                target += rgb.size * item_size
+        for pixels, placement in itertools.chain(*batch):
+            uploaded, source = gpu.join([pixels])
+            addresses = source, self._table_address, target
+            gpu.device.launch([normalize_launch(addresses, canvas.width, canvas.height, placement, form)], uploaded)
+            target += math.prod(canvas.shape) * self._bits.itemsize
         return [images[start:stop] for start, stop in itertools.pairwise(bounds)]

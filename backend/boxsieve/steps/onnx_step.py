@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from boxsieve.core.errors import import_extra
-from boxsieve.steps.canvas_config import IMAGES, PIXELS, PLACEMENT, read_input_canvas
+from boxsieve.steps.canvas_config import IMAGES, read_input_canvas
 from boxsieve.steps.model_config import ModelConfig
-from boxsieve.steps.normalizer import Normalizer, Pixels
+from boxsieve.steps.normalizer import Normalizer
+from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, PIXELS, PLACEMENT, from_tensors
 from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order
 from boxsieve.tensorrt.recipes import GRAPH_FILE
 
@@ -18,7 +19,7 @@ _LIMIT_INPUT_VALUES = 3 * 4096 * 4096
 class OnnxStep:
     """Runs `model.onnx` from the version folder. The parameter `threads` defaults to one per core.
 
-    With the optional inputs `canvas_pixels` and `canvas_placement`, a request may send those in place of `images`.
+    With the optional inputs `scaled_pixels` and `canvas_placement`, a request may send those in place of `images`.
     """
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
@@ -29,8 +30,8 @@ class OnnxStep:
             raise ValueError(f"parameter 'threads': expected 0 or more, got {threads}")
         self._limit = config.parameter("limit_input_values", int, _LIMIT_INPUT_VALUES)
         # The server itself holds the other inputs to their size.
-        self._free_inputs = [name for name, tensor in config.inputs.items() if -1 in tensor.dims]
-        self._normalizer = Normalizer(read_input_canvas(config), None) if PIXELS in config.inputs else None
+        self._free_inputs = [name for name, tensor in config.inputs.items() if -1 in tensor.dims and name != PIXELS]
+        self._normalizer = _normalizer_for(config) if PIXELS in config.inputs else None
         config.reject_unread_parameters()
         # Idle threads that spin would take the cores from the next step.
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -58,13 +59,17 @@ class OnnxStep:
         return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
 
 
+def _normalizer_for(config: ModelConfig) -> Normalizer:
+    for name, tensor in PIXEL_TENSORS.items():
+        if config.inputs.get(name) != tensor._replace(optional=True):
+            raise ValueError(f"input '{name}': expected an optional {tensor}, got {config.inputs.get(name)}")
+    return Normalizer(read_input_canvas(config), None)
+
+
 def _replace_pixels(feeds: dict[str, np.ndarray], normalizer: Normalizer) -> None:
     sent = [name for name in (IMAGES, PIXELS, PLACEMENT) if name in feeds]
     if sent == [PIXELS, PLACEMENT]:
-        rgb, placements = feeds.pop(PIXELS), feeds.pop(PLACEMENT)
-        for left, top, width, height in placements.tolist():
-            if not (0 <= left < left + width <= rgb.shape[2] and 0 <= top < top + height <= rgb.shape[1]):
-                raise ValueError(f"{PLACEMENT}: expected an area within the canvas, got {[left, top, width, height]}")
-        (feeds[IMAGES],) = normalizer.normalize([Pixels(rgb, placements)])
+        photos = from_tensors(feeds.pop(PIXELS), feeds.pop(PLACEMENT), normalizer.canvas)
+        (feeds[IMAGES],) = normalizer.normalize([photos])
     elif sent != [IMAGES]:
         raise ValueError(f"expected either {IMAGES}, or {PIXELS} and {PLACEMENT}, got {', '.join(sent) or 'none'}")

@@ -5,15 +5,17 @@ import io
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from boxsieve.steps.canvas_config import IMAGES, PIXELS, PLACEMENT, pixel_tensors, read_canvas
+from boxsieve.steps.canvas_config import IMAGES, read_canvas
 from boxsieve.steps.limits import PhotoLimits
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
-from boxsieve.steps.normalizer import Normalizer, Pixels
+from boxsieve.steps.normalizer import Normalizer, ScaledPhoto
 from boxsieve.steps.photos import decode_photo, open_photo
+from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, to_tensors
 from boxsieve.steps.scaling import SCALERS
 from boxsieve.steps.step import Answer, Request, Resources, in_order, together_or_apart
 
@@ -24,7 +26,10 @@ GEOMETRY_OUTPUTS = {
     for name, size in {"im_shape": 2, "output_transform": 4, "output_size": 2}.items()
 }
 
-Outputs = dict[str, np.ndarray]
+
+class _Photo(NamedTuple):
+    scaled: ScaledPhoto
+    size: tuple[int, int]  # its own width and height
 
 
 class PreprocessStep:
@@ -32,9 +37,8 @@ class PreprocessStep:
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
         self._canvas, self._limits = read_canvas(config), PhotoLimits.from_config(config)
-        tensors = GEOMETRY_OUTPUTS | pixel_tensors(self._canvas)
-        _check_tensors(config, tensors)
-        self._forms = {name: (tensor.dims, tensor.dtype) for name, tensor in tensors.items()}
+        _check_tensors(config, GEOMETRY_OUTPUTS | PIXEL_TENSORS)
+        self._pixel_outputs = PIXEL_TENSORS.keys() & config.outputs.keys()
         self._scaler, self._normalizer = SCALERS[self._canvas.filter](), Normalizer(self._canvas, resources.gpu)
         # Pillow's own guard stays on for the readers that allocate early, but it must not undercut the limit.
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, self._limits.photo_pixels)
@@ -42,48 +46,57 @@ class PreprocessStep:
         self._threads = ThreadPoolExecutor(min(config.max_batch_size, len(os.sched_getaffinity(0))))
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
-        painted, answers = self._paint_all(requests)
-        answers |= painted
-        if places := [index for index in painted if requests[index].wants(IMAGES)]:
-            batch = [painted[index] for index in places]
-            answers.update(zip(places, together_or_apart(self._with_images, batch), strict=True))
+        photos, answers = self._read_all(requests)
+        if work := [(requests[index], each) for index, each in photos.items()]:
+            answers.update(zip(photos, together_or_apart(self._answer, work), strict=True))
         return in_order(answers)
 
-    def _paint_all(self, requests: Sequence[Request]) -> tuple[dict[int, Outputs], dict[int, Answer]]:
-        painted: dict[int, Outputs] = {}
-        jobs: list[tuple[int, Callable[[], None]]] = []
+    def _read_all(self, requests: Sequence[Request]) -> tuple[dict[int, list[_Photo]], dict[int, Answer]]:
+        jobs: list[tuple[int, Callable[[], _Photo]]] = []
         for index, request in enumerate(requests):
-            photos = request.tensors[INPUT].ravel()
-            painted[index] = {
-                name: np.zeros((len(photos), *dims), dtype) for name, (dims, dtype) in self._forms.items()
-            }
-            for row, encoded in enumerate(photos):
-                name = INPUT if len(photos) == 1 else f"{INPUT}[{row}]"
-                jobs.append((index, functools.partial(self._paint, painted[index], row, name, encoded)))
+            files = request.tensors[INPUT].ravel()
+            for row, encoded in enumerate(files):
+                name = INPUT if len(files) == 1 else f"{INPUT}[{row}]"
+                jobs.append((index, functools.partial(self._read, name, encoded)))
         if len(jobs) > 1:  # a lone photo is not worth waking a thread
             jobs = [(index, self._threads.submit(job).result) for index, job in jobs]
+        photos: dict[int, list[_Photo]] = {index: [] for index in range(len(requests))}
         failed: dict[int, Answer] = {}
         for index, finish in jobs:
             try:
-                finish()
+                photos[index].append(finish())
             except Exception as error:
                 failed.setdefault(index, error)
-        return {index: outputs for index, outputs in painted.items() if index not in failed}, failed
+        return {index: each for index, each in photos.items() if index not in failed}, failed
 
-    def _paint(self, outputs: Outputs, row: int, name: str, encoded: bytes) -> None:
+    def _read(self, name: str, encoded: bytes) -> _Photo:
         self._limits.check_bytes(name, len(encoded))
         header = open_photo(io.BytesIO(encoded), name)
         self._limits.check_pixels(name, *header.size)
         photo = decode_photo(header, name)
-        left, top, width, height = outputs[PLACEMENT][row] = self._canvas.place(*photo.size)
-        self._scaler.scale(photo, outputs[PIXELS][row, top : top + height, left : left + width])
-        outputs["im_shape"][row] = height, width
-        outputs["output_transform"][row] = self._canvas.transform_to_photo(*photo.size)
-        outputs["output_size"][row] = photo.height, photo.width
+        placement = self._canvas.place(*photo.size)
+        return _Photo(ScaledPhoto(self._scaler.scale(photo, placement.width, placement.height), placement), photo.size)
 
-    def _with_images(self, batch: Sequence[Outputs]) -> list[Answer]:
-        images = self._normalizer.normalize([Pixels(outputs[PIXELS], outputs[PLACEMENT]) for outputs in batch])
-        return [outputs | {IMAGES: each} for outputs, each in zip(batch, images, strict=True)]
+    def _answer(self, work: Sequence[tuple[Request, list[_Photo]]]) -> list[Answer]:
+        wanting_images = [[each.scaled for each in photos] for request, photos in work if request.wants(IMAGES)]
+        images = iter(self._normalizer.normalize(wanting_images) if wanting_images else ())
+        answers: list[Answer] = []
+        for request, photos in work:
+            outputs = self._geometry(photos)
+            if request.wants(IMAGES):
+                outputs[IMAGES] = next(images)
+            if any(map(request.wants, self._pixel_outputs)):
+                outputs |= to_tensors([each.scaled for each in photos])
+            answers.append(outputs)
+        return answers
+
+    def _geometry(self, photos: Sequence[_Photo]) -> dict[str, np.ndarray]:
+        rows = {
+            "im_shape": [each.scaled.pixels.shape[:2] for each in photos],
+            "output_transform": [self._canvas.transform_to_photo(*each.size) for each in photos],
+            "output_size": [each.size[::-1] for each in photos],
+        }
+        return {name: np.array(values, np.float32) for name, values in rows.items()}
 
 
 def _check_tensors(config: ModelConfig, outputs: dict[str, TensorConfig]) -> None:

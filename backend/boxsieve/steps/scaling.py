@@ -1,4 +1,7 @@
-"""Scaling a decoded photo with the library that its detector was tested with."""
+"""Scaling a decoded photo with the library that its detector was tested with.
+
+Each gives [height,width,4] uint8 as Pillow holds it: red, green, blue and a spare byte.
+"""
 
 import numpy as np
 from PIL import Image
@@ -7,10 +10,9 @@ from boxsieve.core.errors import import_extra
 
 
 class PillowScaler:
-    def scale(self, photo: Image.Image, target: np.ndarray) -> None:
-        """Fill `target` [H,W,3] from an RGB photo."""
-        height, width, _ = target.shape
-        target[:] = np.asarray(photo.resize((width, height), Image.Resampling.BILINEAR))
+    def scale(self, photo: Image.Image, width: int, height: int) -> np.ndarray:
+        scaled = photo.resize((width, height), Image.Resampling.BILINEAR)
+        return np.frombuffer(scaled.tobytes("raw", "RGBX"), np.uint8).reshape(height, width, 4)
 
 
 class OpenCvScaler:
@@ -20,12 +22,12 @@ class OpenCvScaler:
         self._cv2, self._arrow = import_extra("cv2", "server"), import_extra("nanoarrow", "server")
         Image.core.set_use_block_allocator(1)  # Arrow needs a photo in one piece
 
-    def scale(self, photo: Image.Image, target: np.ndarray) -> None:
-        cv2, memory = self._cv2, self._arrow.c_array(photo).child(0).view().buffer(1)
-        pixels = np.frombuffer(memory, np.uint8).reshape(photo.height, photo.width, 4)  # RGB has a spare byte
-        if pixels.shape[:2] != target.shape[:2]:
-            pixels = cv2.resize(pixels, target.shape[1::-1], interpolation=cv2.INTER_LINEAR)
-        cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB, dst=target)
+    def scale(self, photo: Image.Image, width: int, height: int) -> np.ndarray:
+        memory = self._arrow.c_array(photo).child(0).view().buffer(1)
+        pixels = np.frombuffer(memory, np.uint8).reshape(photo.height, photo.width, 4)
+        if photo.size == (width, height):
+            return pixels
+        return self._cv2.resize(pixels, (width, height), interpolation=self._cv2.INTER_LINEAR)
 
 
 SCALERS: dict[str, type[PillowScaler | OpenCvScaler]] = {"pillow": PillowScaler, "opencv": OpenCvScaler}

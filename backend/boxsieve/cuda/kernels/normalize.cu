@@ -1,4 +1,4 @@
-// Turns one canvas's uint8 pixels into a network's values, by a table for each channel. A thread writes one pixel.
+// Puts a scaled photo on a canvas of a network's values, by a table for each channel. A thread writes one pixel.
 
 #include "block.cuh"
 
@@ -6,7 +6,7 @@ constexpr int NORMALIZE_THREADS = 256;
 constexpr int TABLE_PADDING = 256;  // the entry for what lies around the photo
 
 struct Normalize {
-  const u8* rgb;  // only the canvas's rows that the photo covers
+  const u32* pixels;  // [height, width], with red in the lowest byte
   const void* table;
   void* image;
   int canvas_width, canvas_height, left, top, width, height;
@@ -16,16 +16,17 @@ struct Normalize {
 template <class Value>
 DEVICE void normalize_as(const Normalize& job) {
   const Value* table = static_cast<const Value*>(job.table);
-  const i64 pixels = i64(job.canvas_width) * job.canvas_height;
+  const i64 plane = i64(job.canvas_width) * job.canvas_height;
   for (int y = blockIdx.y; y < job.canvas_height; y += gridDim.y) {
     const int x = blockIdx.x * NORMALIZE_THREADS + thread_index();
     if (x >= job.canvas_width) return;
     const bool in_photo = x >= job.left && x < job.left + job.width && y >= job.top && y < job.top + job.height;
-    const i64 source = (i64(y - job.top) * job.canvas_width + x) * 3, pixel = i64(y) * job.canvas_width + x;
+    const u32 rgb = in_photo ? job.pixels[i64(y - job.top) * job.width + (x - job.left)] : 0;
+    const i64 pixel = i64(y) * job.canvas_width + x;
 #pragma unroll
     for (int channel = 0; channel < 3; ++channel) {
-      const int entry = in_photo ? job.rgb[source + (job.bgr ? 2 - channel : channel)] : TABLE_PADDING;
-      const i64 target = job.channels_last ? pixel * 3 + channel : channel * pixels + pixel;
+      const int entry = in_photo ? (rgb >> 8 * (job.bgr ? 2 - channel : channel)) & 0xff : TABLE_PADDING;
+      const i64 target = job.channels_last ? pixel * 3 + channel : channel * plane + pixel;
       static_cast<Value*>(job.image)[target] = table[channel * (TABLE_PADDING + 1) + entry];
     }
   }
