@@ -7,8 +7,8 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
-from boxsieve.detectors.box_products import without_box_products
-from boxsieve.detectors.graphs import cast_bytes_first
+from boxsieve.detectors.edits.box_products import without_box_products
+from boxsieve.detectors.edits.byte_values import with_bytes_as_floats
 from boxsieve.tensorrt.build import PlanRecipe, build_plans
 
 RANDOM = np.random.default_rng(0)
@@ -96,7 +96,7 @@ def test_bytes_become_floats_with_the_same_results(case, tmp_path):
     model = model_of(ON_BYTES.get(case, 'y = Resize <mode="linear"> (x, , scales)'), pixels, BYTE_CONSTANTS)
     expected = result_of(model, pixels)
 
-    cast_bytes_first(model)
+    model = with_bytes_as_floats(model)
 
     actual = result_of(model, pixels)
     assert actual.dtype == np.uint8
@@ -113,7 +113,7 @@ def test_an_operator_that_needs_bytes_still_gets_them():
     )
     expected = result_of(model, pixels)
 
-    cast_bytes_first(model)
+    model = with_bytes_as_floats(model)
 
     np.testing.assert_array_equal(result_of(model, pixels), expected, strict=True)
 

@@ -16,7 +16,6 @@ from boxsieve.detectors.options import (
     DEFAULT_MAX_BATCH_SIZE,
     BoxFormat,
     BoxUnits,
-    Layout,
     Options,
     ScoreFormat,
 )
@@ -48,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--std", type=float, nargs=3, metavar="S", help="in the input's channel order (default: 1 1 1)")
 
     add = parser.add_argument_group("an ONNX file's outputs", "Export asks for those that it needs.").add_argument
-    add("--layout", choices=get_args(Layout), help="[N,4+C+E,B], [N,B,5+C+E], or boxes and scores apart")
+    add("--layout", metavar="NAME", help="the family of the head, such as yolo, yolo-objectness or boxes-scores")
     add("--num-classes", type=flags.positive, metavar="C", help="where there are no class names")
     add("--extra-channels", type=flags.count, metavar="E", help="mask or keypoint channels after a YOLO head's classes")
     add("--boxes-output", metavar="NAME", help="which of two outputs holds the boxes")

@@ -6,11 +6,17 @@ import torch
 from torch import nn
 
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.built_in import LONG_EDGE, NETWORK_INPUTS, example_inputs, finish_with_nms, imagenet_canvas
 from boxsieve.detectors.class_names import check_class_count
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import GraphStep, Pipeline, tensors_of
-from boxsieve.detectors.tracing import trace
+from boxsieve.detectors.sources.built_in import (
+    LONG_EDGE,
+    NETWORK_INPUTS,
+    example_inputs,
+    finish_with_nms,
+    imagenet_canvas,
+)
+from boxsieve.detectors.sources.tracing import trace
 from boxsieve.steps.canvas import Canvas
 
 HUB_MODEL = "facebook/detr-resnet-50"

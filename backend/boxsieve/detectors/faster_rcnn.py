@@ -9,13 +9,13 @@ from torch import nn
 from torchvision.models import detection
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.built_in import LONG_EDGE, SHORT_EDGE, example_inputs, finish_with_nms, imagenet_canvas
 from boxsieve.detectors.class_names import check_class_count
-from boxsieve.detectors.faster_rcnn_graphs import LEVELS, POOLED_LEVELS, Backbone, BoxHead
 from boxsieve.detectors.graphs import Tensor
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
-from boxsieve.detectors.tracing import trace
+from boxsieve.detectors.sources.built_in import LONG_EDGE, SHORT_EDGE, example_inputs, finish_with_nms, imagenet_canvas
+from boxsieve.detectors.sources.faster_rcnn_graphs import LEVELS, POOLED_LEVELS, Backbone, BoxHead
+from boxsieve.detectors.sources.tracing import trace
 from boxsieve.steps.canvas import Canvas
 
 _FEATURES = [f"features_{level}" for level in POOLED_LEVELS]

@@ -1,4 +1,4 @@
-"""Reading and editing ONNX graphs."""
+"""Reading ONNX graphs, and the parts that edits are made of."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,17 +14,6 @@ MOVE_VALUES = frozenset(
         *("DepthToSpace", "Expand", "GatherElements", "GatherND", "SpaceToDepth", "Tile"),
     }
 )
-_BYTE_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Resize", "Sub"})
-_BYTES_TO_OTHER_TYPES = frozenset(
-    {"ArgMax", "ArgMin", "Cast", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size"}
-)
-# Which of an operator's inputs are uint8 together.
-_BYTE_OPERANDS = {
-    **dict.fromkeys((*_BYTE_ARITHMETIC, *_BYTES_TO_OTHER_TYPES, "Clip", "Concat", "Max", "Min"), slice(None)),
-    **dict.fromkeys((*MOVE_VALUES, "MaxPool", "ReduceMax", "ReduceMin", "Resize"), slice(1)),
-    **dict.fromkeys(("Pad", "ScatterElements", "ScatterND"), slice(0, 3, 2)),
-    "Where": slice(1, 3),
-}
 
 
 class Tensor(NamedTuple):
@@ -48,6 +37,11 @@ class Tensor(NamedTuple):
 
 def declared_shape(info: onnx.ValueInfoProto) -> tuple[int, ...]:
     return tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in info.type.tensor_type.shape.dim)
+
+
+def in_words(info: onnx.ValueInfoProto, without_prefix: str = "") -> str:
+    element_type = onnx.TensorProto.DataType.Name(info.type.tensor_type.elem_type).lower()
+    return f"{info.name.removeprefix(without_prefix)!r} {element_type} {list(declared_shape(info))}"
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
@@ -113,17 +107,13 @@ def extract(
     )
 
 
-def prefix_names(graph: onnx.GraphProto, prefix: str) -> None:
-    """Rename every tensor, so that none can collide with a name that is added later."""
-    for info in (*graph.input, *graph.output, *graph.value_info):
-        info.name = prefix + info.name
-    for weights in graph.initializer:
-        weights.name = prefix + weights.name
-    for node in graph.node:
-        node.input[:] = [name and prefix + name for name in node.input]
-        node.output[:] = [name and prefix + name for name in node.output]
-        for inner in subgraphs(node):
-            prefix_names(inner, prefix)
+def with_nodes(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> onnx.ModelProto:
+    """Return a copy that has these nodes in place of its own."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    result.graph.ClearField("node")
+    result.graph.node.extend(nodes)
+    return result
 
 
 class NodeList:
@@ -150,77 +140,3 @@ class NodeList:
     def batch_size(self, name: str) -> str:
         """As a tensor of shape [1]."""
         return self.add("Gather", self.add("Shape", name), self.integers([0]))
-
-    def surround(self, graph: onnx.GraphProto, after: "NodeList") -> None:
-        """Put these nodes before a graph's own, and `after`'s behind them."""
-        for index, node in enumerate(self.nodes):
-            graph.node.insert(index, node)
-        graph.node.extend(after.nodes)
-
-
-def cast_bytes_first(model: onnx.ModelProto) -> None:
-    """Hold uint8 values as floats, and compute as uint8 does. TensorRT has uint8 only as an input or output."""
-    graph, rewritten = model.graph, NodeList("bytes")
-    constants = constants_of(graph)
-    byte_inputs = [info.name for info in graph.input if info.type.tensor_type.elem_type == onnx.TensorProto.UINT8]
-    floats = {name: rewritten.cast(name, np.float32) for name in byte_inputs}  # uint8 tensor -> its float twin
-
-    def float_of(name: str) -> str:
-        if name in constants:
-            return rewritten.constant(numpy_helper.to_array(constants[name]).astype(np.float32))
-        return name and (floats.get(name) or rewritten.cast(name, np.float32))
-
-    for node in graph.node:
-        values = _BYTE_OPERANDS.get(node.op_type, slice(0))
-        reads_bytes = not floats.keys().isdisjoint(node.input[values])
-        casts_to_bytes = node.op_type == "Cast" and attributes_of(node)["to"] == onnx.TensorProto.UINT8
-        twin = onnx.NodeProto()
-        twin.CopyFrom(node)
-        if reads_bytes:
-            twin.input[values] = [float_of(name) for name in node.input[values]]
-        if casts_to_bytes:
-            results = {node.output[0]: twin.input[0] if reads_bytes else _as_byte(rewritten, node.input[0])}
-        elif reads_bytes and node.op_type not in _BYTES_TO_OTHER_TYPES:
-            names = node.output if node.op_type == "Split" else node.output[:1]
-            results = {name: f"bytes/of/{name}" for name in names}
-            twin.output[: len(names)] = list(results.values())
-            rewritten.nodes.append(twin)
-            if node.op_type in _BYTE_ARITHMETIC:
-                results = {names[0]: _as_byte(rewritten, twin.output[0], saturate=node.op_type == "Resize")}
-        else:
-            rewritten.nodes.append(twin)
-            continue
-        floats |= results
-        for name, result in results.items():  # for the outputs, and operators that are not known here
-            rewritten.cast(result, np.uint8, output=name)
-
-    if floats:
-        graph.ClearField("node")
-        graph.node.extend(rewritten.nodes)
-        model.CopyFrom(extract(model, list(graph.input), list(graph.output)))  # drops the casts that nothing reads
-
-
-def _as_byte(nodes: NodeList, name: str, saturate: bool = False) -> str:
-    """Return, as a float, what a uint8 would keep of a value."""
-    whole = nodes.cast(nodes.cast(name, np.int32), np.float32)
-    if saturate:
-        return nodes.add("Min", nodes.add("Relu", whole), nodes.constant(np.float32(255)))
-    span = nodes.constant(np.float32(256))
-    return nodes.add("Sub", whole, nodes.add("Mul", nodes.add("Floor", nodes.add("Div", whole, span)), span))
-
-
-def accept_smaller_batches(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
-    """Let a graph of a fixed batch size take fewer rows too: it repeats them, and drops the surplus results."""
-    inputs = [Tensor.declared_by(info) for info in model.graph.input]
-    outputs = [Tensor.declared_by(info) for info in model.graph.output]
-    prefix_names(model.graph, "full/")
-    before, after = NodeList("fill"), NodeList("trim")
-    count = before.batch_size(inputs[0].name)
-    every_row = before.integers(range(batch))
-    rows = before.add("Sub", every_row, before.add("Mul", before.add("Div", every_row, count), count))
-    for tensor in inputs:
-        before.add("Gather", tensor.name, rows, output=f"full/{tensor.name}")
-    for tensor in outputs:
-        after.add("Slice", f"full/{tensor.name}", after.integers([0]), count, after.integers([0]), output=tensor.name)
-    before.surround(model.graph, after)
-    return extract(model, [each.declaration() for each in inputs], [each.declaration() for each in outputs])

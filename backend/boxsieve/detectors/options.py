@@ -8,7 +8,6 @@ from typing import Literal
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.steps.canvas import Filter, Resize
 
-Layout = Literal["yolo", "yolo-objectness", "boxes-scores"]
 BoxFormat = Literal["xyxy", "yxyx", "cxcywh"]
 BoxUnits = Literal["pixels", "normalized"]
 ScoreFormat = Literal["probabilities", "logits"]
@@ -46,7 +45,7 @@ class Options:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
 
-    layout: Layout | None = None
+    layout: str | None = None  # a key of `sources.families.FAMILIES`
     num_classes: int | None = None
     extra_channels: int | None = None
     boxes_output: str | None = None

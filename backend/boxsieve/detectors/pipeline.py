@@ -1,18 +1,41 @@
-"""A detector as the steps of an ensemble, before a target is chosen.
+"""A detector as steps and typed outputs: what a source adapter makes, and a writer reads.
 
 A tensor that passes between steps is called `<step>.<output>`, such as `preprocess.images`.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
 
 import onnx
 
 from boxsieve.steps.canvas import Canvas
 
+Target = Literal["cpu", "tensorrt"]
 PREPROCESS = "preprocess"
-NMS = "nms"  # the step that gives the detections, and the only one that heeds request parameters
-DETECTIONS = ("num_detections", "detection_boxes", "detection_scores", "detection_classes", "detection_indices")
+
+
+class Kind(Enum):
+    COUNT = auto()
+    BOXES = auto()  # corners in the network's coordinates, which the photo model takes to the photo's pixels
+    SCORES = auto()
+    CLASSES = auto()
+    INDICES = auto()
+    RAW = auto()  # as the network gave it, such as a detection's extra channels or mask prototypes
+
+
+class Output(NamedTuple):
+    source: str
+    kind: Kind = Kind.RAW
+
+
+DETECTIONS = {
+    "num_detections": Kind.COUNT,
+    "detection_boxes": Kind.BOXES,
+    "detection_scores": Kind.SCORES,
+    "detection_classes": Kind.CLASSES,
+    "detection_indices": Kind.INDICES,
+}
 
 
 class GraphStep(NamedTuple):
@@ -24,6 +47,8 @@ class GraphStep(NamedTuple):
     # Each input's dims on the smallest, the usual and the largest canvas, where the graph has free sizes.
     ranges: Mapping[str, Sequence[tuple[int, ...]]] | None = None
     largest_outputs: Mapping[str, tuple[int, ...]] | None = None  # likewise: dims on the largest canvas asked for
+    from_file: bool = False  # a user's graph, and not one that export traced
+    fixed_batch: int | None = None
 
 
 class OperatorStep(NamedTuple):
@@ -35,16 +60,26 @@ class OperatorStep(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """The photo ensemble is preprocessing and `steps`. In its twin, the client's tensors replace the preprocessing."""
+    """The photo model is preprocessing and `steps`. In its twin, the client's tensors replace the preprocessing."""
 
     canvas: Canvas
     steps: Sequence[GraphStep | OperatorStep]
-    outputs: Mapping[str, str]  # by the name that clients see
+    outputs: Mapping[str, Output]  # by the name that clients see
     twin_inputs: Mapping[str, str]
-    twin_outputs: Mapping[str, str]
+    twin_outputs: Mapping[str, Output]
     class_names: Sequence[str] | None
     max_batch_size: int
     notes: Sequence[str] = ()  # what the user should know about the result
+
+    @property
+    def detection_step(self) -> str:
+        """The step that gives the boxes. Only it heeds request parameters, and takes boxes back to the photo."""
+        (source,) = (output.source for output in self.outputs.values() if output.kind is Kind.BOXES)
+        return source.partition(".")[0]
+
+
+def detections_of(step: OperatorStep) -> dict[str, Output]:
+    return {name: Output(f"{step.name}.{name}", kind) for name, kind in DETECTIONS.items()}
 
 
 def tensors_of(step: str, *names: str) -> dict[str, str]:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, version_converter
 
-from boxsieve.detectors.graphs import MOVE_VALUES, NodeList, attributes_of, constants_of, extract
+from boxsieve.detectors.graphs import MOVE_VALUES, NodeList, attributes_of, constants_of, extract, with_nodes
 
 _LARGEST_BOX_MATRIX = 8  # rows and columns: four corners
 _NEGATIVE_AXES_OPSET, _AXES_AS_INPUT_OPSET = 11, 13
@@ -25,11 +25,7 @@ def without_box_products(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     if rewriter.opset < _NEGATIVE_AXES_OPSET:
         return without_box_products(version_converter.convert_version(model, _NEGATIVE_AXES_OPSET))
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
-    result.graph.ClearField("node")
-    result.graph.node.extend(rewriter.nodes.nodes)
-    return extract(result, list(model.graph.input), list(model.graph.output))
+    return extract(with_nodes(model, rewriter.nodes.nodes), list(model.graph.input), list(model.graph.output))
 
 
 class _Rewriter:

@@ -1,13 +1,25 @@
-"""An ensemble and its steps' configs as one model that runs them all. `steps/fused.py` reads what this writes."""
+"""A pipeline as two models that each run all their steps. `steps/fused.py` reads what this writes."""
 
 from collections.abc import Mapping
-from typing import Any
 
-Config = dict[str, Any]
+from boxsieve.detectors.pipeline import GraphStep, Pipeline, Target
+from boxsieve.detectors.writers.step_configs import Config, network_scheduling, step_configs
+from boxsieve.detectors.writers.wiring import photo_and_twin, photo_wiring
+
 _ON_GPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
 
-def fused_config(ensemble: Config, steps: Mapping[str, Config], scheduling: Config) -> Config:
+def configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
+    models = step_configs(pipeline, name, target)
+    ensembles = photo_and_twin(pipeline, name, models, photo_wiring(pipeline))
+    return [_fused(ensemble, models, network_scheduling(target)) for ensemble in ensembles]
+
+
+def graph_folders(step: GraphStep, _: str, models: list[Config]) -> list[str]:
+    return [f"{model['name']}/1/{step.name}" for model in models if step.name in model["parameters"]["steps"]]
+
+
+def _fused(ensemble: Config, steps: Mapping[str, Config], scheduling: Config) -> Config:
     """`steps` holds each step's own model by the step's name. `scheduling` is the queue and the instances."""
     names = {model["name"]: name for name, model in steps.items()}
     wiring = {names[step["model_name"]]: step for step in ensemble["ensemble_scheduling"]["step"]}

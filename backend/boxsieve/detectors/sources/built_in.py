@@ -8,7 +8,7 @@ import torch
 
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, Options
-from boxsieve.detectors.pipeline import DETECTIONS, NMS, PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
+from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Pipeline, detections_of, tensors_of
 from boxsieve.steps.canvas import Canvas, Filter, Rounding
 
 NETWORK_INPUTS = tensors_of(PREPROCESS, "images", "im_shape")
@@ -46,13 +46,13 @@ def finish_with_nms(
 ) -> Pipeline:
     parameters = {"score_thresh": 0.05, "detections_per_im": 100, "legacy_plus_one": False, **nms_parameters}
     parameters |= options.nms_parameters("score_thresh", "nms", "detections_per_im")
-    detections = tensors_of(NMS, *DETECTIONS)
+    nms = OperatorStep("nms", "box_with_nms_limit", parameters, nms_sources)
     return Pipeline(
         canvas,
-        [*steps, OperatorStep(NMS, "box_with_nms_limit", parameters, nms_sources)],
-        outputs=detections,
+        [*steps, nms],
+        outputs=detections_of(nms),
         twin_inputs=NETWORK_INPUTS,
-        twin_outputs=detections,
+        twin_outputs=detections_of(nms),
         class_names=class_names,
         max_batch_size=options.max_batch_size or DEFAULT_MAX_BATCH_SIZE,
         notes=[]

@@ -9,9 +9,22 @@ import numpy as np
 import onnx
 
 from boxsieve.detectors.graphs import NodeList, Tensor, dependents, names_read_by, trace_back
-from boxsieve.detectors.own_graph import INPUT_OPTIONS, OwnGraph, original_name
-from boxsieve.detectors.pipeline import DETECTIONS, NMS, GraphStep, OperatorStep, Pipeline, tensors_of
+from boxsieve.detectors.pipeline import (
+    DETECTIONS,
+    GraphStep,
+    OperatorStep,
+    Output,
+    Pipeline,
+    Target,
+    detections_of,
+    tensors_of,
+)
+from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
+from boxsieve.detectors.sources.network import graph_step, network_of
+from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name
+from boxsieve.steps.canvas_config import IMAGES
 
+_NMS = "nms"
 _FP32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
 _ATTRIBUTES: dict[str, Any] = {
     "score_threshold": lambda value: float(str(np.float32(value))),  # 0.45 and not 0.44999998807907104
@@ -31,90 +44,89 @@ _SWAPPED_AXES = (1, 0, 3, 2)
 _KEEP_VALUES = frozenset({"Cast", "Concat", "Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze"})
 
 
-def cut_pipeline(own: OwnGraph, node: onnx.NodeProto) -> Pipeline:
-    own.options.allow_only([*INPUT_OPTIONS, "box_format", "box_units"], "a graph with an EfficientNMS_TRT node")
-    if own.options.box_format == "cxcywh":
-        raise own.error("--box-format: EfficientNMS_TRT returns corners, so expected xyxy or yxyx")
+def cut_pipeline(file: OnnxFile, node: onnx.NodeProto, target: Target) -> Pipeline:
+    file.options.allow_only([*INPUT_OPTIONS, "box_format", "box_units"], "a graph with an EfficientNMS_TRT node")
+    if file.options.box_format == "cxcywh":
+        raise file.error("--box-format: EfficientNMS_TRT returns corners, so expected xyxy or yxyx")
     node_inputs, node_outputs = [name for name in node.input if name], list(node.output)
     if len(node_inputs) not in (2, 3) or len(node_outputs) != 4:
-        raise own.error("expected the EfficientNMS_TRT node to have 2 or 3 inputs and 4 outputs")
-    parameters = _parameters(own, node)
-    after = dependents(own.graph, node_outputs)
-    late_outputs = [info.name for info in own.graph.output if info.name in after]
-    early_outputs = [info.name for info in own.graph.output if info.name not in after]
+        raise file.error("expected the EfficientNMS_TRT node to have 2 or 3 inputs and 4 outputs")
+    parameters = _parameters(file, node)
+    after = dependents(file.graph, node_outputs)
+    late_outputs = [info.name for info in file.graph.output if info.name in after]
+    early_outputs = [info.name for info in file.graph.output if info.name not in after]
     if not late_outputs:
-        raise own.error("no output of the graph comes from its EfficientNMS_TRT node")
-    carried = _read_after_the_node(own, late_outputs, after, node_outputs)
-    samples = own.sample([*node_inputs, *early_outputs, *carried])
-    doubts = _doubts_about_units(own, node_outputs[1], [samples[name] for name in node_inputs])
+        raise file.error("no output of the graph comes from its EfficientNMS_TRT node")
+    carried = _read_after_the_node(file, late_outputs, after, node_outputs)
+    file, samples = file.sampled([*node_inputs, *early_outputs, *carried])
+    doubts = _doubts_about_units(file, node_outputs[1], [samples[name] for name in node_inputs])
 
     nodes = NodeList("cut")
-    nms_inputs = _nms_inputs(own, nodes, node_inputs, samples)
+    nms_inputs = _nms_inputs(file, nodes, node_inputs, samples)
     passed_on: dict[str, Tensor] = {}
     for name in dict.fromkeys([*early_outputs, *carried]):
         output = nodes.add("Identity", name, output=f"carried_{len(passed_on)}")
-        passed_on[name] = own.batch_first(name, samples[name])._replace(name=output)
-    own.add(nodes)
+        passed_on[name] = file.batch_first(name, samples[name])._replace(name=output)
+    file = file.followed_by(nodes)
     input_dims = {"boxes": [-1, -1, 4]} if len(nms_inputs[0].dims) == 3 else None
     sources = tensors_of("network", *(tensor.name for tensor in nms_inputs))
-    steps: list[GraphStep | OperatorStep] = [
-        own.network([*nms_inputs, *passed_on.values()]),
-        OperatorStep(NMS, "efficient_nms", parameters, sources, input_dims),
-    ]
+    network = network_of(file, [tensor.name for tensor in (*nms_inputs, *passed_on.values())], target)
+    nms = OperatorStep(_NMS, "efficient_nms", parameters, sources, input_dims)
+    steps: list[GraphStep | OperatorStep] = [network.step, nms]
 
-    results = _node_results(own, node_outputs, parameters["max_output_boxes"], samples[node_inputs[0]].dtype)
+    results = _node_results(file, node_outputs, parameters["max_output_boxes"], samples[node_inputs[0]].dtype)
     twin_sources = {name: f"network.{passed_on[name].name}" for name in early_outputs}
-    unchanged = all(served.dtype == dtype for served, dtype in results.values()) and own.options.box_format != "yxyx"
+    unchanged = all(served.dtype == dtype for served, dtype in results.values()) and file.options.box_format != "yxyx"
     if unchanged and set(late_outputs) <= set(node_outputs):
-        twin_sources |= {name: f"{NMS}.{results[name][0].name}" for name in late_outputs}
+        twin_sources |= {name: f"{_NMS}.{results[name][0].name}" for name in late_outputs}
     else:
-        steps.append(_tail(own, results, {name: passed_on[name] for name in carried}, late_outputs))
+        steps.append(_tail(file, results, {name: passed_on[name] for name in carried}, late_outputs, network.samples))
         twin_sources |= {name: f"outputs.output_{index}" for index, name in enumerate(late_outputs)}
     return Pipeline(
-        own.canvas,
+        file.canvas,
         steps,
-        outputs=tensors_of(NMS, *DETECTIONS),
-        twin_inputs=own.twin_inputs,
-        twin_outputs={original_name(info.name): twin_sources[info.name] for info in own.graph.output},
-        class_names=own.class_names(nms_inputs[1].dims[1]),
-        max_batch_size=own.max_batch_size,
-        notes=own.notes() + doubts,
+        outputs=detections_of(nms),
+        twin_inputs=file.twin_inputs,
+        twin_outputs={original_name(info.name): Output(twin_sources[info.name]) for info in file.graph.output},
+        class_names=file.class_names(nms_inputs[1].dims[1]),
+        max_batch_size=file.max_batch_size,
+        notes=network.notes + doubts,
     )
 
 
-def _parameters(own: OwnGraph, node: onnx.NodeProto) -> dict[str, Any]:
+def _parameters(file: OnnxFile, node: onnx.NodeProto) -> dict[str, Any]:
     parameters = {}
     for attribute in node.attribute:
         values = np.ravel(onnx.helper.get_attribute_value(attribute))  # YOLOv7 writes lists of one
         if attribute.name in _ATTRIBUTES and len(values) == 1 and values.dtype.kind in "if":
             parameters[attribute.name] = _ATTRIBUTES[attribute.name](values[0])
         elif attribute.name not in ("plugin_version", "plugin_namespace"):
-            raise own.error(f"EfficientNMS_TRT's attribute {attribute.name!r} is unknown or not one number")
-    parameters |= own.options.nms_parameters(*_REQUIRED)
+            raise file.error(f"EfficientNMS_TRT's attribute {attribute.name!r} is unknown or not one number")
+    parameters |= file.options.nms_parameters(*_REQUIRED)
     for name, flag in _REQUIRED.items():
         if name not in parameters:
-            raise own.error(f"the EfficientNMS_TRT node has no {name}: give one with {flag}")
+            raise file.error(f"the EfficientNMS_TRT node has no {name}: give one with {flag}")
     if parameters["max_output_boxes"] < 1:
-        raise own.error(f"max_output_boxes is {parameters['max_output_boxes']}: give a limit with --max-detections")
+        raise file.error(f"max_output_boxes is {parameters['max_output_boxes']}: give a limit with --max-detections")
     return parameters
 
 
-def _read_after_the_node(own: OwnGraph, outputs: list[str], after: set[str], node_outputs: list[str]) -> list[str]:
+def _read_after_the_node(file: OnnxFile, outputs: list[str], after: set[str], node_outputs: list[str]) -> list[str]:
     """Return the network's tensors that the rest of the graph reads. Sizes and constants are computed again there."""
-    from_pixels = {own.images.name}
-    for node in own.graph.node:
+    from_pixels = {IMAGES}
+    for node in file.graph.node:
         if node.op_type not in ("Shape", "Size") and not from_pixels.isdisjoint(names_read_by(node)):
             from_pixels.update(node.output)
     before = from_pixels - after
-    return sorted(trace_back(own.graph, outputs, before | set(node_outputs))[1] & before)
+    return sorted(trace_back(file.graph, outputs, before | set(node_outputs))[1] & before)
 
 
-def _doubts_about_units(own: OwnGraph, boxes_output: str, inputs: list[np.ndarray]) -> list[str]:
+def _doubts_about_units(file: OnnxFile, boxes_output: str, inputs: list[np.ndarray]) -> list[str]:
     """These affect only the photo ensemble, so they do not stop the export."""
-    if own.options.box_units or own.options.box_format:
+    if file.options.box_units or file.options.box_format:
         return []
-    from_boxes = dependents(own.graph, [boxes_output])
-    readers = {node.op_type for node in own.graph.node if not from_boxes.isdisjoint(node.input)}
+    from_boxes = dependents(file.graph, [boxes_output])
+    readers = {node.op_type for node in file.graph.node if not from_boxes.isdisjoint(node.input)}
     if max(np.abs(each).max(initial=0) for each in inputs[::2]) <= 2:
         doubt = "the node's boxes look like fractions of the input"
     elif not readers <= _KEEP_VALUES:
@@ -124,31 +136,31 @@ def _doubts_about_units(own: OwnGraph, boxes_output: str, inputs: list[np.ndarra
     return [f"Warning: {doubt}, but photos' boxes assume x, y pixels: check --box-units and --box-format"]
 
 
-def _nms_inputs(own: OwnGraph, nodes: NodeList, names: list[str], samples: dict[str, np.ndarray]) -> list[Tensor]:
+def _nms_inputs(file: OnnxFile, nodes: NodeList, names: list[str], samples: dict[str, np.ndarray]) -> list[Tensor]:
     """Bring the node's inputs to FP32, x before y, and the served shapes."""
-    boxes, scores = (own.batch_first(name, samples[name]).dims for name in names[:2])
+    boxes, scores = (file.batch_first(name, samples[name]).dims for name in names[:2])
     rows, classes = scores[0], int(np.prod(scores[1:]))
     anchors_fit = all(samples[name].shape[1:] == (rows, 4) for name in names[2:])
     if len(scores) < 2 or boxes not in ((rows, 4), (rows, 1, 4), (rows, classes, 4)) or not anchors_fit:
         found = ", ".join(str(list(samples[name].shape)) for name in names)
-        raise own.error(f"expected NMS of boxes [N,B,4] or [N,B,C,4], scores [N,B,C], anchors [N,B,4], got {found}")
+        raise file.error(f"expected NMS of boxes [N,B,4] or [N,B,C,4], scores [N,B,C], anchors [N,B,4], got {found}")
     shapes = {"boxes": (rows, 4) if boxes == (rows, 1, 4) else boxes, "scores": (rows, classes), "anchors": (rows, 4)}
 
     tensors = []
     for name, (served, dims) in zip(names, shapes.items(), strict=False):
         value = nodes.add("Reshape", nodes.cast(name, _FP32), nodes.integers([0, -1, *dims[1:]]))
-        if served != "scores" and own.options.box_format == "yxyx":
+        if served != "scores" and file.options.box_format == "yxyx":
             value = nodes.add("Gather", value, nodes.integers(_SWAPPED_AXES), axis=len(dims))
         if served == "anchors":  # usually one set for the whole batch
-            shape = nodes.add("Concat", nodes.batch_size(own.images.name), nodes.integers([1, 1]), axis=0)
+            shape = nodes.add("Concat", nodes.batch_size(IMAGES), nodes.integers([1, 1]), axis=0)
             value = nodes.add("Expand", value, shape)
         tensors.append(Tensor(nodes.add("Identity", value, output=served), _FP32, dims))
     return tensors
 
 
-def _node_results(own: OwnGraph, names: list[str], limit: int, floats: np.dtype) -> dict[str, tuple[Tensor, np.dtype]]:
+def _node_results(file: OnnxFile, names: list[str], limit: int, floats: np.dtype) -> dict[str, tuple[Tensor, np.dtype]]:
     """Return, for each output of the node, the served tensor that replaces it and the type that the graph expects."""
-    declared = [info for info in (*own.graph.value_info, *own.graph.output) if info.type.tensor_type.elem_type]
+    declared = [info for info in (*file.graph.value_info, *file.graph.output) if info.type.tensor_type.elem_type]
     types = {info.name: Tensor.declared_by(info).dtype for info in declared if info.name in names}
     served = map(Tensor, DETECTIONS, (_INT32, _FP32, _FP32, _INT32), ((1,), (limit, 4), (limit,), (limit,)))
     return {
@@ -158,30 +170,32 @@ def _node_results(own: OwnGraph, names: list[str], limit: int, floats: np.dtype)
 
 
 def _tail(
-    own: OwnGraph,
+    file: OnnxFile,
     results: dict[str, tuple[Tensor, np.dtype]],
     carried: dict[str, Tensor],
     outputs: list[str],
+    network_samples: list[Samples],
 ) -> GraphStep:
-    """Edit the graph into what follows the node. Its inputs are the detections and the carried tensors."""
+    """Return what follows the node. Its inputs are the detections and the carried tensors."""
     before, after = NodeList("restore"), NodeList("publish")
     for name, (served, dtype) in results.items():
         value = served.name
-        if served.name == "detection_boxes" and own.options.box_format == "yxyx":
+        if served.name == "detection_boxes" and file.options.box_format == "yxyx":
             value = before.add("Gather", value, before.integers(_SWAPPED_AXES), axis=2)
         before.cast(value, dtype, output=name)
     for name, tensor in carried.items():
         before.add("Identity", tensor.name, output=name)
     published = [after.add("Identity", name, output=f"output_{index}") for index, name in enumerate(outputs)]
-    remaining, _ = trace_back(own.graph, outputs, {*results, *carried})
-    own.replace_nodes([*before.nodes, *remaining, *after.nodes])
+    remaining, _ = trace_back(file.graph, outputs, {*results, *carried})
+    file = file.with_nodes([*before.nodes, *remaining, *after.nodes])
 
-    _, needed = trace_back(own.graph, published)
+    _, needed = trace_back(file.graph, published)
     served_inputs = [tensor for tensor, _ in results.values() if tensor.name in needed]
-    detections = {tensor.name: np.zeros((own.sample_batch, *tensor.dims), tensor.dtype) for tensor in served_inputs}
+    detections = {tensor.name: np.zeros((file.sample_batch, *tensor.dims), tensor.dtype) for tensor in served_inputs}
     carried_inputs = [tensor.name for tensor in carried.values()]
-    feeds = [detections | {name: samples[name] for name in carried_inputs} for samples in own.network_samples]
-    runs = [own.run(each, published) for each in feeds]
+    feeds = [detections | {name: samples[name] for name in carried_inputs} for samples in network_samples]
+    runs = [file.run(each, published) for each in feeds]
     for name, new in zip(outputs, published, strict=True):
-        own.batch_first(name, runs[0][new])
-    return own.step("outputs", tensors_of(NMS, *detections) | tensors_of("network", *carried_inputs), feeds, runs)
+        file.batch_first(name, runs[0][new])
+    sources = tensors_of(_NMS, *detections) | tensors_of("network", *carried_inputs)
+    return graph_step(file, "outputs", sources, feeds, runs)

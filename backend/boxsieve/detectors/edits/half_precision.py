@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from boxsieve.detectors.box_products import without_box_products
-from boxsieve.detectors.graphs import NodeList, constants_of, extract, trace_back
+from boxsieve.detectors.graphs import NodeList, constants_of, extract, trace_back, with_nodes
 
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _ALL_INPUTS_ARE_VALUES = _PRODUCTS | {"Add", "Concat", "Mul"}
@@ -24,7 +23,6 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 def to_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
-    model = without_box_products(model)
     graph = model.graph
     constants = constants_of(graph)
     floats = _float_tensors(model)
@@ -65,11 +63,7 @@ def to_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
             computed_in_half.add(name)
             rewritten.cast(halves[name], np.float32, output=name)
 
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
-    result.graph.ClearField("node")
-    result.graph.node.extend(rewritten.nodes)
-    return extract(result, list(graph.input), list(graph.output))
+    return extract(with_nodes(model, rewritten.nodes), list(graph.input), list(graph.output))
 
 
 def _value_inputs(node: onnx.NodeProto) -> list[str]:

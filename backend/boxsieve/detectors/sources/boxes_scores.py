@@ -1,0 +1,63 @@
+"""Heads with one output of boxes and one of class scores."""
+
+import numpy as np
+
+from boxsieve.detectors.graphs import NodeList, Tensor
+from boxsieve.detectors.sources.head import HEAD_OPTIONS, Family, Head, Outputs
+from boxsieve.detectors.sources.onnx_file import original_name
+
+
+def _pairs(outputs: Outputs) -> list[tuple[Tensor, Tensor]]:
+    if len(outputs.tensors) != 2:
+        return []
+    return [
+        (boxes, scores)
+        for boxes, scores in (outputs.tensors, outputs.tensors[::-1])
+        if len(scores.dims) == 2
+        and any(boxes.dims in ((b, 4), (b, 1, 4), (b, c, 4)) for b, c in (scores.dims, scores.dims[::-1]))
+    ]
+
+
+def _read(outputs: Outputs) -> Head:
+    options, pairs = outputs.options, _pairs(outputs)
+    options.allow_only([*HEAD_OPTIONS, "boxes_output", "box_format", "background_class"], "boxes and scores")
+    if options.boxes_output is not None:
+        pairs = [pair for pair in pairs if original_name(pair[0].name) == options.boxes_output]
+    if len(pairs) != 1:
+        raise outputs.misfit("name the output that holds the boxes with --boxes-output")
+    boxes, scores = pairs[0]
+    rows = boxes.dims[0]
+    classes = scores.dims[1] if scores.dims[0] == rows else scores.dims[0]
+    if rows == classes and options.layout is None:
+        raise outputs.misfit("the scores could be [N,B,C] or [N,C,B]: for the first, pass --layout boxes-scores")
+    if (stated := outputs.stated_classes()) not in (None, classes):
+        raise outputs.misfit(f"{stated} classes are named, but {original_name(scores.name)!r} has {classes}")
+    if options.box_format is None:
+        raise outputs.misfit("say what a box's four numbers are with --box-format xyxy, yxyx or cxcywh")
+    if (options.background_class or 0) >= classes:
+        raise outputs.misfit(f"--background-class: expected less than {classes}, got {options.background_class}")
+    outputs.check_values(outputs.samples[boxes.name], outputs.samples[scores.name])
+
+    nodes, box_dims = NodeList("head"), (rows, 4) if boxes.dims == (rows, 1, 4) else boxes.dims
+    value = nodes.add("Reshape", boxes.name, nodes.integers([0, -1, *box_dims[1:]]))
+    if options.box_format == "yxyx":
+        value = nodes.add("Gather", value, nodes.integers([1, 0, 3, 2]), axis=len(box_dims))
+    nodes.cast(value, np.float32, output="boxes")
+    value = scores.name if scores.dims[0] == rows else nodes.add("Transpose", scores.name, perm=[0, 2, 1])
+    nodes.cast(value, np.float32, output="scores")
+    parameters = {
+        "box_coding": int(options.box_format == "cxcywh"),
+        "score_activation": options.score_format == "logits",
+        "background_class": -1 if options.background_class is None else options.background_class,
+        **options.nms_parameters("score_threshold", "iou_threshold", "max_output_boxes"),
+    }
+    input_dims = {"boxes": [-1, -1, 4]} if len(box_dims) == 3 else None
+    return Head(nodes, "efficient_nms", ["boxes", "scores"], parameters, classes, input_dims)
+
+
+BOXES_SCORES = Family(
+    "boxes [N,B,4] or [N,B,C,4], and scores [N,B,C] or [N,C,B], with --box-format",
+    lambda outputs: bool(_pairs(outputs)),
+    _read,
+    needs_flag=False,
+)

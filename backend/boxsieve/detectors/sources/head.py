@@ -1,0 +1,106 @@
+"""What the families of heads without NMS share. A layout follows from shapes, metadata and flags, and is not guessed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.detectors.graphs import NodeList, Tensor
+from boxsieve.detectors.options import Options
+from boxsieve.detectors.pipeline import OperatorStep, Output, Pipeline, Target, detections_of, tensors_of
+from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
+from boxsieve.detectors.sources.network import NETWORK, network_of
+from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name
+
+HEAD_OPTIONS = (*INPUT_OPTIONS, "layout", "num_classes", "box_units", "score_format")
+_LARGEST_FRACTION = 2  # normalised boxes reach somewhat beyond the image
+
+
+class Head(NamedTuple):
+    """How a graph's outputs become detections."""
+
+    nodes: NodeList  # from the outputs to the operator's inputs
+    operator: str
+    inputs: Sequence[str]  # tensors of `nodes`, with the operator's names for them
+    parameters: Mapping[str, Any]
+    classes: int
+    input_dims: Mapping[str, Sequence[int]] | None = None  # where they differ from the operator's usual ones
+    has_extras: bool = False
+    others: Sequence[Tensor] = ()  # outputs that NMS does not read, such as mask prototypes
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """A graph's outputs, with their values for noise images."""
+
+    file: OnnxFile
+    samples: Samples
+    forms: str  # the layouts that export understands, for messages
+
+    @property
+    def options(self) -> Options:
+        return self.file.options
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [Tensor(name, value.dtype, value.shape[1:]) for name, value in self.samples.items()]
+
+    def misfit(self, cause: str) -> BoxsieveError:
+        listed = "".join(f"  {tensor._replace(name=original_name(tensor.name))}\n" for tensor in self.tensors)
+        return self.file.error(f"{cause}.\nIts outputs:\n{listed}{self.forms}")
+
+    def stated_classes(self) -> int | None:
+        lengths = [len(names) if names else None for names in (self.options.class_names, self.file.known_class_names())]
+        sources = zip(
+            ("--num-classes", "--class-names", "its metadata"), (self.options.num_classes, *lengths), strict=True
+        )
+        counts = {source: count for source, count in sources if count is not None}
+        if len(set(counts.values())) > 1:
+            raise self.misfit(f"the class counts differ: {', '.join(f'{n} by {by}' for by, n in counts.items())}")
+        return next(iter(counts.values()), None)
+
+    def check_values(self, boxes: np.ndarray, scores: np.ndarray) -> None:
+        """Values that contradict the defaults are a reason to ask."""
+        if self.options.score_format is None and (scores.min() < 0 or scores.max() > 1):
+            raise self.misfit(
+                f"its class scores run from {scores.min():.3g} to {scores.max():.3g}: check the class count, "
+                "or say what they are with --score-format"
+            )
+        if self.options.box_units is None and np.abs(boxes).max() <= _LARGEST_FRACTION:
+            raise self.misfit("its boxes look like fractions of the input: pass --box-units normalized or pixels")
+
+
+class Family(NamedTuple):
+    """One value of `--layout`."""
+
+    form: str  # its outputs, and what it must be told
+    fits: Callable[[Outputs], bool]  # by the shapes alone
+    read: Callable[[Outputs], Head]
+    needs_flag: bool = True  # unless its shapes tell it from every other family
+
+
+def head_pipeline(file: OnnxFile, head: Head, target: Target) -> Pipeline:
+    carried = {
+        original_name(tensor.name): head.nodes.add("Identity", tensor.name, output=f"carried_{index}")
+        for index, tensor in enumerate(head.others)
+    }
+    nms = OperatorStep("nms", head.operator, head.parameters, tensors_of(NETWORK, *head.inputs), head.input_dims)
+    outputs = detections_of(nms)
+    if head.has_extras:
+        outputs["detection_extras"] = Output(f"{nms.name}.detection_extras")
+    if clashes := sorted(outputs.keys() & carried.keys()):
+        raise file.error(f"its output {clashes[0]!r} has the name of one that NMS adds: rename it")
+    outputs = {name: Output(f"{NETWORK}.{tensor}") for name, tensor in carried.items()} | outputs
+    network = network_of(file.followed_by(head.nodes), [*head.inputs, *carried.values()], target)
+    return Pipeline(
+        file.canvas,
+        [network.step, nms],
+        outputs=outputs,
+        twin_inputs=file.twin_inputs,
+        twin_outputs=outputs,
+        class_names=file.class_names(head.classes),
+        max_batch_size=file.max_batch_size,
+        notes=network.notes,
+    )

@@ -1,0 +1,85 @@
+"""Parts of a user's graph as steps, with the sizes at which they work."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.detectors.graphs import Tensor, extract
+from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Target, tensors_of
+from boxsieve.detectors.sources.image_input import as_flags
+from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples
+from boxsieve.steps.canvas import Canvas
+from boxsieve.steps.canvas_config import IMAGES
+
+NETWORK = "network"
+
+
+class Network(NamedTuple):
+    step: GraphStep
+    samples: list[Samples]  # its outputs on each canvas that was tried
+    notes: list[str]  # what was assumed, since wrong preprocessing only shows as poor detections
+
+
+def network_of(file: OnnxFile, outputs: Sequence[str], target: Target) -> Network:
+    """Return the graph from the image to `outputs`."""
+    notes = [f"Photos are prepared as with {as_flags(file.canvas)}"]
+    if file.fixed_batch == 1:
+        notes.append("The graph takes one image at a time: give it a dynamic batch axis to let Triton batch it")
+    feeds = [file.noise(canvas) for canvas in _canvases_to_try(file, target)]
+    if len(feeds) == 1 and -1 in _declared_size(file):
+        notes.append("The plan takes only this size: give --size-range if tensor clients send others")
+    try:
+        samples = [file.run(each, outputs) for each in feeds]
+        for run in samples:  # a traced reshape can turn a larger image into a larger batch
+            for name, value in run.items():
+                file.batch_first(name, value)
+    except BoxsieveError:
+        if file.options.size_range or len(feeds) == 1:
+            raise
+        feeds = feeds[:1]  # tracing often fixes the size inside a graph, as it does the batch
+        samples = [file.run(feeds[0], outputs)]
+        notes.append("The graph does not work at twice this size, so the tensor ensemble takes only this one")
+    return Network(graph_step(file, NETWORK, tensors_of(PREPROCESS, IMAGES), feeds, samples), samples, notes)
+
+
+def graph_step(
+    file: OnnxFile, name: str, sources: Mapping[str, str], feeds: Sequence[Samples], results: Sequence[Samples]
+) -> GraphStep:
+    """Return the graph between the tensors of some runs."""
+    batch, has_range = file.fixed_batch, bool(file.options.size_range)
+    inputs, outputs = ([x.declaration(batch) for x in _tensors_of(runs)] for runs in (feeds, results))
+    ranges = {key: [run[key].shape[1:] for run in feeds] for key in feeds[0]} if has_range else None
+    largest = {key: value.shape[1:] for key, value in results[-1 if has_range else 0].items()}
+    part = extract(file.model, inputs, outputs)
+    return GraphStep(name, part, sources, ranges, largest, from_file=True, fixed_batch=batch)
+
+
+def _declared_size(file: OnnxFile) -> tuple[int, ...]:
+    return file.input_shape[1:3] if file.canvas.channels_last else file.input_shape[2:]
+
+
+def _canvases_to_try(file: OnnxFile, target: Target) -> list[Canvas]:
+    """Return the canvas and any other sizes, in order. A tensor's size stays free if it differs between them."""
+    declared, size = _declared_size(file), (file.canvas.height, file.canvas.width)
+    sizes: list[Sequence[int]] = [size]
+    if file.options.size_range:
+        smallest, largest = file.options.size_range
+        sizes = [smallest, size, largest]
+        for fixed, low, usual, high in zip(declared, *sizes, strict=True):
+            if not low <= usual <= high or (fixed != -1 and low != high):
+                raise file.error(
+                    f"--size-range: expected a smaller and a larger size than {size[0]}x{size[1]}, "
+                    f"where the input {list(file.input_shape)} is dynamic"
+                )
+    elif -1 in declared and target != "tensorrt":  # twice the size is still a multiple of the network's stride
+        sizes.append([2 * usual if fixed == -1 else usual for fixed, usual in zip(declared, size, strict=True)])
+    return [dataclasses.replace(file.canvas, height=height, width=width) for height, width in sizes]
+
+
+def _tensors_of(runs: Sequence[Samples]) -> list[Tensor]:
+    tensors = []
+    for name, value in runs[0].items():
+        axes = zip(*(run[name].shape[1:] for run in runs), strict=True)
+        tensors.append(Tensor(name, value.dtype, tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in axes)))
+    return tensors

@@ -1,0 +1,1 @@
+"""From a `Pipeline` to Triton models, as an ensemble or fused."""

@@ -1,0 +1,42 @@
+"""A pipeline as two ensembles, and a model for each step."""
+
+from boxsieve.configs.ensemble_queues import fit_cuda_pool
+from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Pipeline, Target, tensors_of
+from boxsieve.detectors.writers.step_configs import Config, served_tensors, step_configs
+from boxsieve.detectors.writers.wiring import Wiring, photo_and_twin, photo_wiring
+from boxsieve.steps.canvas import Canvas
+from boxsieve.steps.canvas_config import IMAGES, input_canvas_parameters
+from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, PIXELS, PLACEMENT
+
+
+def configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
+    models, wiring = step_configs(pipeline, name, target), photo_wiring(pipeline)
+    if pipeline.canvas.dtype != "uint8":
+        _hand_over_pixels(pipeline.canvas, models, wiring, target)
+    graphs = [step for step in pipeline.steps if isinstance(step, GraphStep)]
+    largest_dims = {models[step.name]["name"]: step.largest_outputs or {} for step in graphs}
+    return fit_cuda_pool([*photo_and_twin(pipeline, name, models, wiring), *models.values()], largest_dims)
+
+
+def graph_folders(step: GraphStep, name: str, _: list[Config]) -> list[str]:
+    return [f"{name}_{step.name}/1"]
+
+
+def _hand_over_pixels(canvas: Canvas, models: dict[str, Config], wiring: Wiring, target: Target) -> None:
+    """Edit an ensemble so that a photo leaves its first process as uint8 pixels, and not as a float canvas."""
+    if target == "tensorrt":  # a plan has one input type, and the twin's is float: so normalise before it, on its GPU
+        models[PREPROCESS]["instance_group"] = [models[PREPROCESS]["instance_group"][0] | {"kind": "KIND_GPU"}]
+        return
+    pixels = served_tensors(PIXEL_TENSORS)
+    models[PREPROCESS]["output"] += pixels
+    for step, sources in wiring.items():
+        if sources.get(IMAGES) == f"{PREPROCESS}.{IMAGES}":
+            wiring[step] = {key: x for key, x in sources.items() if key != IMAGES} | tensors_of(
+                PREPROCESS, PIXELS, PLACEMENT
+            )
+            model = models[step]
+            model["input"] = [
+                each | {"optional": each["name"] in (IMAGES, PIXELS, PLACEMENT) or None}
+                for each in model["input"] + pixels
+            ]
+            model["parameters"] |= input_canvas_parameters(canvas)

@@ -1,0 +1,96 @@
+"""The Triton config of each step. An ensemble serves them as they are, and a fused model holds them all."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from boxsieve.configs.operator_config import operator_config
+from boxsieve.configs.scheduling import QUEUE_TIMEOUT_SECONDS, scheduling
+from boxsieve.detectors.graphs import Tensor
+from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Pipeline, Target
+from boxsieve.detectors.writers.step_limits import raised_limits
+from boxsieve.steps import preprocess
+from boxsieve.steps.canvas_config import IMAGES, canvas_parameters
+from boxsieve.steps.model_config import TensorConfig
+
+Config = dict[str, Any]
+Dims = tuple[int, ...]
+
+_GRAPH_QUEUE_SIZE = 64  # each waiting request holds a whole canvas, or feature maps
+_TIMEOUT_SECONDS = {"tensorrt": QUEUE_TIMEOUT_SECONDS, "cpu": 600}  # a photo can take a CPU seconds
+
+
+def step_configs(pipeline: Pipeline, name: str, target: Target) -> dict[str, Config]:
+    models = {PREPROCESS: _preprocess_config(pipeline, f"{name}_{PREPROCESS}")}
+    largest = _output_dims(PREPROCESS, models[PREPROCESS])
+    for step in pipeline.steps:
+        if isinstance(step, GraphStep):
+            config = _graph_config(step, f"{name}_{step.name}", pipeline.max_batch_size, target)
+            largest |= _output_dims(step.name, config, step.largest_outputs)
+        else:
+            config = _operator_config(step, f"{name}_{step.name}", pipeline, target)
+            config["parameters"] |= raised_limits(config, {key: largest[each] for key, each in step.sources.items()})
+            largest |= _output_dims(step.name, config)
+        models[step.name] = config
+    return models
+
+
+def _output_dims(step: str, config: Config, known: Mapping[str, Dims] | None = None) -> dict[str, Dims]:
+    declared = {each["name"]: tuple(each["dims"]) for each in config["output"]}
+    return {f"{step}.{name}": dims for name, dims in (known or declared).items()}
+
+
+def _preprocess_config(pipeline: Pipeline, name: str) -> Config:
+    canvas = pipeline.canvas
+    images = _tensor_configs([Tensor(IMAGES, np.dtype(canvas.dtype), canvas.shape)])
+    return {
+        "name": name,
+        "backend": "boxsieve",
+        "max_batch_size": pipeline.max_batch_size,
+        "input": [{"name": preprocess.INPUT, "data_type": "TYPE_STRING", "dims": [1]}],
+        "output": [*images, *served_tensors(preprocess.GEOMETRY_OUTPUTS)],
+        **scheduling(kind="KIND_CPU"),
+        "parameters": {"operator": "preprocess", **canvas_parameters(canvas)},
+    }
+
+
+def _graph_config(step: GraphStep, name: str, max_batch_size: int, target: Target) -> Config:
+    return {
+        "name": name,
+        "backend": "tensorrt" if target == "tensorrt" else "boxsieve",
+        "max_batch_size": max_batch_size,
+        "input": _tensor_configs(map(Tensor.declared_by, step.graph.graph.input)),
+        "output": _tensor_configs(map(Tensor.declared_by, step.graph.graph.output)),
+        **network_scheduling(target),
+        # Triton's own TensorRT backend ignores the parameter. Ours needs it, to get its inputs on the GPU.
+        "parameters": {"FORCE_CPU_ONLY_INPUT_TENSORS": "no"} if target == "tensorrt" else {"operator": "onnx"},
+    }
+
+
+def network_scheduling(target: Target) -> Config:
+    kind: Literal["KIND_CPU", "KIND_GPU"] = "KIND_GPU" if target == "tensorrt" else "KIND_CPU"
+    return scheduling(_TIMEOUT_SECONDS[target], _GRAPH_QUEUE_SIZE, kind=kind)
+
+
+def _operator_config(step: OperatorStep, name: str, pipeline: Pipeline, target: Target) -> Config:
+    config = operator_config(
+        name,
+        step.operator,
+        step.parameters,
+        ignore_request_parameters=step.name != pipeline.detection_step,
+        input_dims=step.input_dims,
+        max_batch_size=pipeline.max_batch_size,
+    )
+    return config if target == "tensorrt" else config | scheduling(kind="KIND_CPU")
+
+
+def _tensor_configs(tensors: Iterable[Tensor]) -> list[Config]:
+    return [
+        {"name": name, "data_type": f"TYPE_{dtype.name.upper().replace('FLOAT', 'FP')}", "dims": list(dims)}
+        for name, dtype, dims in tensors
+    ]
+
+
+def served_tensors(tensors: Mapping[str, TensorConfig]) -> list[Config]:
+    return [{"name": name, "data_type": each.data_type, "dims": list(each.dims)} for name, each in tensors.items()]

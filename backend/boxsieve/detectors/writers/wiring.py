@@ -1,0 +1,68 @@
+"""Which tensor goes where in the photo model and its twin, in the form of an ensemble's config."""
+
+from collections.abc import Mapping
+
+from boxsieve.detectors.pipeline import PREPROCESS, Output, Pipeline, tensors_of
+from boxsieve.detectors.writers.step_configs import Config
+from boxsieve.steps import preprocess
+
+Wiring = dict[str, dict[str, str]]  # each step's sources
+
+
+def photo_wiring(pipeline: Pipeline) -> Wiring:
+    wiring = {PREPROCESS: {preprocess.INPUT: preprocess.INPUT}, **_twin_wiring(pipeline)}
+    wiring[pipeline.detection_step] |= tensors_of(PREPROCESS, "output_transform", "output_size")
+    return wiring
+
+
+def photo_and_twin(pipeline: Pipeline, name: str, models: Mapping[str, Config], wiring: Wiring) -> list[Config]:
+    """`wiring` is the photo model's."""
+    photo = _joined(name, models, wiring, {preprocess.INPUT: preprocess.INPUT}, pipeline.outputs)
+    twin = _joined(f"{name}_tensor", models, _twin_wiring(pipeline), pipeline.twin_inputs, pipeline.twin_outputs)
+    if pipeline.class_names is not None:
+        photo["parameters"] = twin["parameters"] = {"class_names": list(pipeline.class_names)}
+    return [photo, twin]
+
+
+def _twin_wiring(pipeline: Pipeline) -> Wiring:
+    return {step.name: dict(step.sources) for step in pipeline.steps}
+
+
+def _joined(
+    name: str,
+    models: Mapping[str, Config],
+    wiring: Wiring,
+    inputs: Mapping[str, str],
+    typed_outputs: Mapping[str, Output],
+) -> Config:
+    """Steps and tensors that lead to none of the outputs are left out."""
+    outputs = {public: output.source for public, output in typed_outputs.items()}
+    tensors = {f"{step}.{each['name']}": each for step, model in models.items() for each in model["output"]}
+    for step, sources in wiring.items():  # a client may send any size that the reader takes
+        for each in models[step]["input"]:
+            if sources.get(each["name"]) in inputs.values():
+                tensors[sources[each["name"]]] = {key: each[key] for key in ("name", "data_type", "dims")}
+    public_names = {source: public for public, source in (*inputs.items(), *outputs.items())}
+
+    steps, needed = [], set(outputs.values())
+    for step, sources in reversed(list(wiring.items())):
+        results = tensors_of(step, *(each["name"] for each in models[step]["output"]))
+        if output_map := {key: public_names.get(each, each) for key, each in results.items() if each in needed}:
+            needed.update(sources.values())
+            input_map = {key: public_names.get(each, each) for key, each in sources.items()}
+            steps.append(
+                {
+                    "model_name": models[step]["name"],
+                    "model_version": -1,
+                    "input_map": input_map,
+                    "output_map": output_map,
+                }
+            )
+    return {
+        "name": name,
+        "platform": "ensemble",
+        "max_batch_size": models[PREPROCESS]["max_batch_size"],
+        "input": [tensors[source] | {"name": public} for public, source in inputs.items()],
+        "output": [tensors[source] | {"name": public} for public, source in outputs.items()],
+        "ensemble_scheduling": {"step": steps[::-1]},
+    }
