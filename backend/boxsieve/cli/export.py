@@ -9,16 +9,11 @@ from pathlib import Path
 from typing import get_args
 
 from boxsieve.cli import flags
+from boxsieve.cli.head_flags import add_head_flags
+from boxsieve.cli.input_flags import add_input_flags
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.class_names import read_class_names
-from boxsieve.detectors.options import (
-    BUILT_IN_DETECTORS,
-    DEFAULT_MAX_BATCH_SIZE,
-    BoxFormat,
-    BoxUnits,
-    Options,
-    ScoreFormat,
-)
+from boxsieve.detectors.options import BUILT_IN_DETECTORS, DEFAULT_MAX_BATCH_SIZE, Options
 from boxsieve.steps.canvas import Filter
 
 
@@ -35,26 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--filter", choices=get_args(Filter), help="whose bilinear filter scales photos (default: the detector's own)")
     add_model_flags(parser)
     flags.add_nms_flags(parser, "The model's defaults, in place of the detector's own.")
-
-    add = parser.add_argument_group("an ONNX file's input", "A value is (pixel - mean) / std.").add_argument
-    sizes = "for tensorrt and a dynamic input: the sizes that NAME_tensor takes (default: only --size)"
-    add("--size-range", type=flags.size, nargs=2, metavar=("MIN", "MAX"), help=sizes)
-    add("--resize", choices=("letterbox", "pad", "stretch"), help="centred (the default), top left, or out of shape")
-    add("--pad-value", type=flags.count, metavar="V", help="grey around the photo, 0 to 255 (default: 114)")
-    add("--channel-order", choices=("rgb", "bgr"), help="default: rgb")
-    add("--pixel-range", type=int, choices=(1, 255), help="the value of white (default: 1, or 255 for uint8)")
-    add("--mean", type=float, nargs=3, metavar="M", help="in the input's channel order (default: 0 0 0)")
-    add("--std", type=float, nargs=3, metavar="S", help="in the input's channel order (default: 1 1 1)")
-
-    add = parser.add_argument_group("an ONNX file's outputs", "Export asks for those that it needs.").add_argument
-    add("--layout", metavar="NAME", help="the family of the head, such as yolo, yolo-objectness or boxes-scores")
-    add("--num-classes", type=flags.positive, metavar="C", help="where there are no class names")
-    add("--extra-channels", type=flags.count, metavar="E", help="mask or keypoint channels after a YOLO head's classes")
-    add("--boxes-output", metavar="NAME", help="which of two outputs holds the boxes")
-    add("--box-format", choices=get_args(BoxFormat), help="corners, corners with y first, or centre and size")
-    add("--box-units", choices=get_args(BoxUnits), help="the input's pixels (the default), or fractions of its size")
-    add("--score-format", choices=get_args(ScoreFormat), help="logits get a sigmoid (default: probabilities)")
-    add("--background-class", type=flags.count, metavar="ID", help="a column of the scores that is never detected")
+    add_input_flags(parser)
+    add_head_flags(parser)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

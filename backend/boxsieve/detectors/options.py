@@ -45,7 +45,7 @@ class Options:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
 
-    layout: str | None = None  # a key of `sources.families.FAMILIES`
+    layout: str | None = None  # a key of `sources.layouts.LAYOUTS`
     num_classes: int | None = None
     extra_channels: int | None = None
     boxes_output: str | None = None

@@ -3,7 +3,7 @@
 import numpy as np
 
 from boxsieve.detectors.graphs import NodeList, Tensor
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, Family, Head, Outputs
+from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, Layout, Outputs
 from boxsieve.detectors.sources.onnx_file import original_name
 
 
@@ -55,7 +55,7 @@ def _read(outputs: Outputs) -> Head:
     return Head(nodes, "efficient_nms", ["boxes", "scores"], parameters, classes, input_dims)
 
 
-BOXES_SCORES = Family(
+BOXES_SCORES = Layout(
     "boxes [N,B,4] or [N,B,C,4], and scores [N,B,C] or [N,C,B], with --box-format",
     lambda outputs: bool(_pairs(outputs)),
     _read,

@@ -1,4 +1,4 @@
-"""What the families of heads without NMS share. A layout follows from shapes, metadata and flags, and is not guessed."""
+"""What heads without NMS share. A layout follows from shapes, metadata and flags, and is not guessed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class Outputs:
         return self.file.error(f"{cause}.\nIts outputs:\n{listed}{self.forms}")
 
     def stated_classes(self) -> int | None:
-        lengths = [len(names) if names else None for names in (self.options.class_names, self.file.known_class_names())]
+        lengths = [len(names) if names else None for names in (self.options.class_names, self.file.hints.class_names)]
         sources = zip(
             ("--num-classes", "--class-names", "its metadata"), (self.options.num_classes, *lengths), strict=True
         )
@@ -72,13 +72,13 @@ class Outputs:
             raise self.misfit("its boxes look like fractions of the input: pass --box-units normalized or pixels")
 
 
-class Family(NamedTuple):
+class Layout(NamedTuple):
     """One value of `--layout`."""
 
     form: str  # its outputs, and what it must be told
     fits: Callable[[Outputs], bool]  # by the shapes alone
     read: Callable[[Outputs], Head]
-    needs_flag: bool = True  # unless its shapes tell it from every other family
+    needs_flag: bool = True  # unless its shapes tell it from every other layout
 
 
 def head_pipeline(file: OnnxFile, head: Head, target: Target) -> Pipeline:

@@ -1,8 +1,5 @@
 """The image input of a user's graph, and the canvas that photos are put on for it."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import onnx
 
 from boxsieve.detectors.graphs import Tensor, declared_shape, in_words
@@ -25,10 +22,10 @@ def image_input(graph: onnx.GraphProto) -> onnx.ValueInfoProto:
     raise ValueError(f"expected one input, [N,3,H,W] or [N,H,W,3] of float32, float16 or uint8, got {found}")
 
 
-def canvas_for(image: onnx.ValueInfoProto, options: Options, metadata: Mapping[str, Any]) -> Canvas:
+def canvas_for(image: onnx.ValueInfoProto, options: Options, usual_size: tuple[int, int] | None) -> Canvas:
     shape = declared_shape(image)
     dtype, channels_last = Tensor.declared_by(image).dtype.name, shape[1] != 3
-    height, width = _size(shape[1:3] if channels_last else shape[2:], options, metadata)
+    height, width = _size(shape[1:3] if channels_last else shape[2:], options, usual_size)
     pixel_range = options.pixel_range or (255 if dtype == "uint8" else 1)
     mean, std = tuple(options.mean or (0.0,) * 3), tuple(options.std or (1.0,) * 3)
     if options.pixel_range is None and max(*mean, *std) > pixel_range:
@@ -57,14 +54,13 @@ def as_flags(canvas: Canvas) -> str:
     )
 
 
-def _size(declared: tuple[int, ...], options: Options, metadata: Mapping[str, Any]) -> tuple[int, ...]:
+def _size(declared: tuple[int, ...], options: Options, usual_size: tuple[int, int] | None) -> tuple[int, ...]:
     if options.size is not None:
         if any(fixed not in (-1, given) for fixed, given in zip(declared, options.size, strict=True)):
             raise ValueError(f"--size differs from the graph's own {'x'.join(map(str, declared))}")
         return options.size
     if -1 not in declared:
         return declared
-    match metadata.get("imgsz"):
-        case [int(height), int(width)]:
-            return height, width
+    if usual_size is not None:
+        return usual_size
     raise ValueError("the input's height and width are dynamic: choose them with --size, such as --size 640x640")

@@ -1,9 +1,7 @@
-"""A graph with TensorRT's EfficientNMS plugin, cut into the network, `efficient_nms`, and whatever follows the node.
+"""A graph with an NMS node, cut into the network, an operator, and whatever follows the node.
 
 The twin runs all three, so its tensors are the graph's. The photo ensemble stops at the detections.
 """
-
-from typing import Any
 
 import numpy as np
 import onnx
@@ -19,39 +17,39 @@ from boxsieve.detectors.pipeline import (
     detections_of,
     tensors_of,
 )
-from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
+from boxsieve.detectors.sources import efficient_nms, layouts
 from boxsieve.detectors.sources.network import graph_step, network_of
 from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name
 from boxsieve.steps.canvas_config import IMAGES
 
 _NMS = "nms"
 _FP32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
-_ATTRIBUTES: dict[str, Any] = {
-    "score_threshold": lambda value: float(str(np.float32(value))),  # 0.45 and not 0.44999998807907104
-    "iou_threshold": lambda value: float(str(np.float32(value))),
-    "max_output_boxes": int,
-    "background_class": int,
-    "box_coding": int,
-    "score_activation": bool,
-    "class_agnostic": bool,
-}
-_REQUIRED = {
-    "score_threshold": "--score-threshold",
-    "iou_threshold": "--iou-threshold",
-    "max_output_boxes": "--max-detections",
-}
 _SWAPPED_AXES = (1, 0, 3, 2)
 _KEEP_VALUES = frozenset({"Cast", "Concat", "Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze"})
 
 
-def cut_pipeline(file: OnnxFile, node: onnx.NodeProto, target: Target) -> Pipeline:
-    file.options.allow_only([*INPUT_OPTIONS, "box_format", "box_units"], "a graph with an EfficientNMS_TRT node")
-    if file.options.box_format == "cxcywh":
-        raise file.error("--box-format: EfficientNMS_TRT returns corners, so expected xyxy or yxyx")
+def recognises(file: OnnxFile) -> bool:
+    return bool(_nms_nodes(file))
+
+
+def pipeline(file: OnnxFile, target: Target) -> Pipeline:
+    nodes = _nms_nodes(file)
+    if [node.op_type for node in nodes] == [efficient_nms.OP_TYPE]:
+        return _cut(file, nodes[0], target)
+    raise file.error(
+        f"it has its own NMS ({', '.join(node.op_type for node in nodes)}): export it again without.\n"
+        f"Its outputs:\n{file.declared_outputs()}\n{layouts.forms()}"
+    )
+
+
+def _nms_nodes(file: OnnxFile) -> list[onnx.NodeProto]:
+    return [node for node in file.graph.node if "NMS" in node.op_type or node.op_type == "NonMaxSuppression"]
+
+
+def _cut(file: OnnxFile, node: onnx.NodeProto, target: Target) -> Pipeline:
+    efficient_nms.check(file, node)
     node_inputs, node_outputs = [name for name in node.input if name], list(node.output)
-    if len(node_inputs) not in (2, 3) or len(node_outputs) != 4:
-        raise file.error("expected the EfficientNMS_TRT node to have 2 or 3 inputs and 4 outputs")
-    parameters = _parameters(file, node)
+    parameters = efficient_nms.keywords(file, node)
     after = dependents(file.graph, node_outputs)
     late_outputs = [info.name for info in file.graph.output if info.name in after]
     early_outputs = [info.name for info in file.graph.output if info.name not in after]
@@ -92,23 +90,6 @@ def cut_pipeline(file: OnnxFile, node: onnx.NodeProto, target: Target) -> Pipeli
         max_batch_size=file.max_batch_size,
         notes=network.notes + doubts,
     )
-
-
-def _parameters(file: OnnxFile, node: onnx.NodeProto) -> dict[str, Any]:
-    parameters = {}
-    for attribute in node.attribute:
-        values = np.ravel(onnx.helper.get_attribute_value(attribute))  # YOLOv7 writes lists of one
-        if attribute.name in _ATTRIBUTES and len(values) == 1 and values.dtype.kind in "if":
-            parameters[attribute.name] = _ATTRIBUTES[attribute.name](values[0])
-        elif attribute.name not in ("plugin_version", "plugin_namespace"):
-            raise file.error(f"EfficientNMS_TRT's attribute {attribute.name!r} is unknown or not one number")
-    parameters |= file.options.nms_parameters(*_REQUIRED)
-    for name, flag in _REQUIRED.items():
-        if name not in parameters:
-            raise file.error(f"the EfficientNMS_TRT node has no {name}: give one with {flag}")
-    if parameters["max_output_boxes"] < 1:
-        raise file.error(f"max_output_boxes is {parameters['max_output_boxes']}: give a limit with --max-detections")
-    return parameters
 
 
 def _read_after_the_node(file: OnnxFile, outputs: list[str], after: set[str], node_outputs: list[str]) -> list[str]:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -29,29 +29,38 @@ def original_name(name: str) -> str:
     return name.removeprefix(_OWN)
 
 
+class Hints(NamedTuple):
+    """What a toolkit says about its file, which spares the user a flag."""
+
+    size: tuple[int, int] | None = None  # of an input that leaves it free
+    class_names: Sequence[str] | None = None
+    keypoint_shape: Sequence[Any] | None = None
+    has_objectness: bool = False
+
+
 @dataclass(frozen=True)
 class OnnxFile:
     path: Path
     options: Options
     model: onnx.ModelProto  # its input is called `images`
     metadata: Mapping[str, Any]
+    hints: Hints
     input_name: str  # as the file has it
     input_shape: tuple[int, ...]
     canvas: Canvas
     fixed_batch: int | None
 
     @classmethod
-    def load(cls, path: Path, options: Options) -> "OnnxFile":
-        model = _read(path)
-        metadata = {entry.key: _literal(entry.value) for entry in model.metadata_props}
+    def of(cls, path: Path, model: onnx.ModelProto, options: Options, hints: Hints) -> "OnnxFile":
         try:
             image = image_input(model.graph)
-            canvas = canvas_for(image, options, metadata)
+            canvas = canvas_for(image, options, hints.size)
         except ValueError as error:
             raise BoxsieveError(f"{path}: {error}") from error
         model, shape = with_prefix(model, _OWN), declared_shape(image)
         model.graph.node.insert(0, onnx.helper.make_node("Identity", [IMAGES], [_OWN + image.name]))
-        return cls(path, options, model, metadata, image.name, shape, canvas, None if shape[0] == -1 else shape[0])
+        fixed_batch = None if shape[0] == -1 else shape[0]
+        return cls(path, options, model, metadata_of(model), hints, image.name, shape, canvas, fixed_batch)
 
     @property
     def graph(self) -> onnx.GraphProto:
@@ -78,17 +87,11 @@ class OnnxFile:
     def declared_outputs(self) -> str:
         return "\n".join(f"  {in_words(info, _OWN)}" for info in self.graph.output)
 
-    def known_class_names(self) -> list[str] | None:
-        names = self.metadata.get("names")
-        if isinstance(names, dict) and set(names) == set(range(len(names))):
-            names = [names[index] for index in range(len(names))]
-        return [str(name) for name in names] if names and isinstance(names, list) else None
-
     def class_names(self, classes: int) -> Sequence[str] | None:
         if self.options.class_names is not None:
             check_class_count(self.options.class_names, classes)
             return self.options.class_names
-        names = self.known_class_names()
+        names = self.hints.class_names
         return names if names and len(names) == classes else None
 
     def sampled(self, names: Sequence[str]) -> tuple["OnnxFile", Samples]:
@@ -140,7 +143,7 @@ class OnnxFile:
         return {IMAGES: images.astype(canvas.dtype)}
 
 
-def _read(path: Path) -> onnx.ModelProto:
+def read_model(path: Path) -> onnx.ModelProto:
     try:
         model = onnx.load(path, format="protobuf")
     except Exception as error:  # protobuf's and ONNX's own, for a missing file of weights
@@ -148,6 +151,10 @@ def _read(path: Path) -> onnx.ModelProto:
     if not model.graph.node:
         raise BoxsieveError(f"{path} cannot be read as ONNX: it holds no graph")
     return model
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
+    return {entry.key: _literal(entry.value) for entry in model.metadata_props}
 
 
 def _literal(text: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from boxsieve.detectors.graphs import NodeList, Tensor
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, Family, Head, Outputs
+from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, Layout, Outputs
 from boxsieve.detectors.sources.onnx_file import original_name
 
 
@@ -40,10 +40,10 @@ def _read(outputs: Outputs) -> Head:
 
 def _layout(outputs: Outputs, output: Tensor, classes: int, others: tuple[Tensor, ...]) -> tuple[bool, int]:
     """Return whether there is objectness, and the number of extra channels. Every channel must be accounted for."""
-    metadata, layout = outputs.file.metadata, outputs.options.layout
+    hints, layout = outputs.file.hints, outputs.options.layout
     if outputs.options.extra_channels is not None:
         extra_counts = {outputs.options.extra_channels}
-    elif isinstance(keypoints := metadata.get("kpt_shape"), list):
+    elif (keypoints := hints.keypoint_shape) is not None:
         if not all(isinstance(size, int) for size in keypoints):
             raise outputs.misfit(f"its metadata's kpt_shape is {keypoints}: give the count as --extra-channels")
         extra_counts = {int(np.prod(keypoints))}
@@ -58,8 +58,7 @@ def _layout(outputs: Outputs, output: Tensor, classes: int, others: tuple[Tensor
         )
     if len(fits) > 1:
         raise outputs.misfit("both YOLO layouts fit: choose one with --layout")
-    is_yolov5 = "stride" in metadata and "task" not in metadata
-    if fits == ["yolo-objectness"] and classes == 1 and layout is None and not is_yolov5:
+    if fits == ["yolo-objectness"] and classes == 1 and layout is None and not hints.has_objectness:
         raise outputs.misfit(
             "its rows could be one class with objectness, or finished detections (box, score, class): "
             "for the first, pass --layout yolo-objectness"
@@ -67,7 +66,7 @@ def _layout(outputs: Outputs, output: Tensor, classes: int, others: tuple[Tensor
     return fits[0] == "yolo-objectness", extras_by_layout[fits[0]]
 
 
-YOLO = Family(
+YOLO = Layout(
     "one output [N,4+C+E,B]   C from --class-names or --num-classes, E from --extra-channels",
     _fits,
     _read,

@@ -1,0 +1,19 @@
+"""The flags of `boxsieve export` for an ONNX file's outputs."""
+
+import argparse
+from typing import get_args
+
+from boxsieve.cli import flags
+from boxsieve.detectors.options import BoxFormat, BoxUnits, ScoreFormat
+
+
+def add_head_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("an ONNX file's outputs", "Export asks for those that it needs.").add_argument
+    add("--layout", metavar="NAME", help="the family of the head, such as yolo, yolo-objectness or boxes-scores")
+    add("--num-classes", type=flags.positive, metavar="C", help="where there are no class names")
+    add("--extra-channels", type=flags.count, metavar="E", help="mask or keypoint channels after a YOLO head's classes")
+    add("--boxes-output", metavar="NAME", help="which of two outputs holds the boxes")
+    add("--box-format", choices=get_args(BoxFormat), help="corners, corners with y first, or centre and size")
+    add("--box-units", choices=get_args(BoxUnits), help="the input's pixels (the default), or fractions of its size")
+    add("--score-format", choices=get_args(ScoreFormat), help="logits get a sigmoid (default: probabilities)")
+    add("--background-class", type=flags.count, metavar="ID", help="a column of the scores that is never detected")

@@ -1,0 +1,47 @@
+"""The layouts of heads without NMS, and the choice between them."""
+
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.detectors.pipeline import Pipeline, Target
+from boxsieve.detectors.sources import boxes_scores, yolo
+from boxsieve.detectors.sources.head import Layout, Outputs, head_pipeline
+from boxsieve.detectors.sources.onnx_file import OnnxFile
+
+# By their `--layout`. Without that flag, the first that fits and needs none reads the file.
+LAYOUTS: dict[str, Layout] = {
+    "boxes-scores": boxes_scores.BOXES_SCORES,
+    "yolo": yolo.YOLO,
+    "yolo-objectness": yolo.YOLO_OBJECTNESS,
+}
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and name not in LAYOUTS:
+        raise BoxsieveError(f"--layout: expected one of {', '.join(LAYOUTS)}, got {name!r}")
+
+
+def outputs_of(file: OnnxFile) -> Outputs:
+    file, samples = file.sampled([info.name for info in file.graph.output])
+    outputs = Outputs(file, samples, forms())
+    if any(value.ndim < 2 or len(value) != file.sample_batch for value in samples.values()):
+        shapes = ", ".join(str(list(value.shape)) for value in samples.values())
+        raise outputs.misfit(f"expected batch-first outputs, but {file.sample_batch} image(s) give {shapes}")
+    return outputs
+
+
+def pipeline(outputs: Outputs, target: Target) -> Pipeline:
+    name = outputs.options.layout
+    for layout in [LAYOUTS[name]] if name else [each for each in LAYOUTS.values() if not each.needs_flag]:
+        if layout.fits(outputs):
+            return head_pipeline(outputs.file, layout.read(outputs), target)
+    raise outputs.misfit(f"its outputs do not fit {f'--layout {name}' if name else 'any layout'}")
+
+
+def forms() -> str:
+    return "\n".join(
+        [
+            "Understood, with N images, B boxes, C classes and E mask or keypoint channels:",
+            *(f"  --layout {name:<16} {layout.form}" for name, layout in LAYOUTS.items()),
+            "  a graph with one EfficientNMS_TRT node",
+            "Oriented heads and heads that need no NMS are not supported.",
+        ]
+    )
