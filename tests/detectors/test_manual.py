@@ -1,4 +1,4 @@
-"""The examples of docs/detectors.md, with small stand-ins for the files that they name."""
+"""The examples of the pages on detectors, with small stand-ins for the files that they name."""
 
 import json
 import re
@@ -7,13 +7,15 @@ import shlex
 import numpy as np
 import pytest
 
+from boxsieve.detectors.sources.layouts import LAYOUTS
 from boxsieve.launcher.server import Server
 from tests.deploy.commands import parse
 from tests.detectors.repositories import ROOT, check_repository, run
 from tests.detectors.samples import photo
 from tests.detectors.tiny_detectors import add_plugin_node, save_constant_graph, yolo_values
 
-MANUAL = (ROOT / "docs" / "detectors.md").read_text(encoding="utf-8")
+PAGES = ("detectors", "built-in-detectors", "ultralytics", "own-detectors", "graphs")
+MANUAL = "".join((ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8") for page in PAGES)
 COMMANDS = [
     shlex.split(line.replace("scripts/demo.sh", "boxsieve demo").removesuffix("&"), comments=True)
     for block in re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)
@@ -66,3 +68,21 @@ def test_the_first_example_runs_and_json_has_the_keys_shown(yolo_file, tmp_path,
     text_line, photo_line = map(json.loads, capsys.readouterr().out.splitlines())
     assert text_line == failed
     assert (list(photo_line), list(photo_line["detections"][0])) == (list(found), list(found["detections"][0]))
+
+
+def test_the_architectures_new_layout_is_served(tmp_path, monkeypatch, capsys):
+    page, example = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"## Adding a family.*?```python\n(.*?)```", page, re.DOTALL)[1], example)
+    monkeypatch.setitem(LAYOUTS, "corners", example["CORNERS"])
+    monkeypatch.chdir(tmp_path)
+    rows = np.float32([[[8, 8, 24, 32, 0, 0.75], [8, 8, 24, 31, 0, 0.5]]])
+    save_constant_graph(tmp_path / "new.onnx", {"rows": rows}, input_shape=(1, 3, 64, 64))
+    photo("coffee").resize((128, 128)).save("photo.jpg")
+
+    assert run("export", "new.onnx", "--out", "models", "--layout", "corners", "--fuse", "--score-threshold", 0.25) == 0
+    with Server([tmp_path / "models"]) as server:
+        capsys.readouterr()
+        assert run("detect", "photo.jpg", "--model", "new", "--url", server.grpc_url, "--json") == 0
+
+    (found,) = json.loads(capsys.readouterr().out)["detections"]
+    assert (found["box"], found["class_id"], found["score"]) == ([16, 16, 48, 64], 1, 0.75)
