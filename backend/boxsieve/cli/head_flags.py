@@ -1,6 +1,7 @@
 """The flags of `boxsieve export` for an ONNX file's outputs."""
 
 import argparse
+from pathlib import Path
 from typing import get_args
 
 from boxsieve.cli import flags
@@ -17,3 +18,9 @@ def add_head_flags(parser: argparse.ArgumentParser) -> None:
     add("--box-units", choices=get_args(BoxUnits), help="the input's pixels (the default), or fractions of its size")
     add("--score-format", choices=get_args(ScoreFormat), help="logits get a sigmoid (default: probabilities)")
     add("--background-class", type=flags.count, metavar="ID", help="a column of the scores that is never detected")
+    add("--use-output", action="append", metavar="NAME", help="an output that holds the detections; may be repeated")
+    add("--head", type=Path, metavar="FILE.py", help="your own decode(outputs), which is appended to the graph")
+    add("--no-nms", action="store_const", const=True, help="only threshold, sort and limit; for detr too")
+    add("--classes", type=flags.count, nargs="+", metavar="ID", help="keep only these classes")
+    add("--agnostic", action="store_const", const=True, help="let boxes of different classes suppress each other")
+    add("--multi-label", action="store_const", const=True, help="let one box be detected as several classes")

@@ -54,6 +54,12 @@ class Options:
     score_format: ScoreFormat | None = None
     background_class: int | None = None
     filter: Filter | None = None
+    no_nms: bool | None = None
+    use_output: Sequence[str] | None = None
+    head: Path | None = None
+    classes: Sequence[int] | None = None
+    agnostic: bool | None = None
+    multi_label: bool | None = None
 
     def allow_only(self, names: Sequence[str], detector: str) -> None:
         """Refuse a flag that would do nothing, since its user expects it to do something."""
