@@ -9,7 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from boxsieve.core import job, operand, table
+from boxsieve.core import job, metric, operand, table
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.cuda import compiler, footprint, schedule
 from boxsieve.cuda.compiler import KERNELS, Compiled, cached_cubin, compile_kernels
@@ -102,7 +102,7 @@ _NUMBERS = {
 def test_the_headers_mirror_the_python_layouts(tmp_path):
     claims = [f"{expression} == {value}" for expression, value in _NUMBERS.items()]
     claims += [f"std::has_unique_object_representations_v<{name}>" for name in ("Image", "Group", "Segment")]
-    for enum in [*_ENUMS, footprint.Route]:
+    for enum in [*_ENUMS, metric.Metric, footprint.Route]:
         claims += [f"int({enum.__name__}::{member.name}) == {member.value}" for member in enum]
     for name, dtype in _STRUCTS.items():
         claims.append(f"sizeof({name}) == {dtype.itemsize}")

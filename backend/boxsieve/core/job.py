@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from boxsieve.core.metric import Metric
 from boxsieve.core.operand import DType, Operand, View
 from boxsieve.core.rules import Rules
 
@@ -88,6 +89,10 @@ class Method(IntEnum):
     SOFT_LINEAR = 2
     SOFT_GAUSSIAN = 3
 
+    @property
+    def is_soft(self) -> bool:
+        return self in (Method.SOFT_LINEAR, Method.SOFT_GAUSSIAN)
+
 
 class Grouping(IntEnum):
     """Which boxes of a level can suppress each other."""
@@ -111,6 +116,7 @@ class Suppress(NamedTuple):
     eta: float = 1.0  # after each kept box, a threshold above 0.5 is multiplied by this
     sigma: float = 0.5
     min_score: float = 0.0  # soft methods drop a box that decays below this
+    metric: Metric | None = None  # must suit `Decode.shape`; None is that shape's IoU
 
 
 class Limit(NamedTuple):
@@ -183,6 +189,12 @@ class Job(NamedTuple):
     output_transform: View | None = None  # [n, i]: scale x, scale y, offset x, offset y
     output_size: View | None = None  # [n, i]: height, width; clips upright boxes
     value_checks: tuple[tuple[Operand, Callable[[np.ndarray], None]], ...] = ()  # skipped where they would wait
+
+    @property
+    def metric(self) -> Metric:
+        if self.suppress.metric is not None:
+            return self.suppress.metric
+        return Metric.IOU if self.decode.shape is Shape.UPRIGHT else Metric.ROTATED_IOU
 
 
 def output_shapes(layout: Layout, images: int, total: int = 0) -> list[tuple[int, ...]]:

@@ -73,6 +73,8 @@ class Plan:
         floor, class_floors = _floors(job, level.classes)
         pixel = float(rules.plus_one)
         disabled = rules.zero_iou_disables and to_float32(suppress.iou_threshold) <= 0
+        bound = rules.iou_bound(suppress.iou_threshold)
+        lowest_bound = min(bound, 0.5 * suppress.eta) if suppress.eta < 1 else bound
         return (
             (
                 *map(view, (level.scores, level.boxes, level.anchors, level.variances)),
@@ -90,9 +92,9 @@ class Plan:
                 *(pixel, decode.shape, decode.coding, decode.clip, decode.rescale, rules.order_corners),
             ),
             (
-                *(view(suppress.labels), rules.iou_bound(suppress.iou_threshold)),
+                *(view(suppress.labels), bound, job.metric.skip_bound(lowest_bound)),
                 *(0.0 if rules.gaps_are_disjoint else -pixel, suppress.eta, suppress.sigma, suppress.min_score),
-                *(Method.NONE if disabled else suppress.method, suppress.grouping),
+                *(Method.NONE if disabled else suppress.method, job.metric, suppress.grouping),
                 *(rules.iou_test is IouTest.NOT_AT_MOST, rules.truncate_labels),
             ),
             (

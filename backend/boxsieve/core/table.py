@@ -66,12 +66,14 @@ DECODE = _struct(
 
 SUPPRESS = _struct(
     labels=VIEW,
-    bound="f4",  # a kept box suppresses at `iou > bound`
+    bound="f4",  # a kept box suppresses at `overlap > bound`
+    skip_bound="f4",  # see `Metric.skip_bound`
     min_gap="f4",  # a side of the intersection is `gap + pixel` if `gap >= min_gap`, else 0
     eta="f4",
     sigma="f4",
     min_score="f4",
     method="u1",
+    metric="u1",
     grouping="u1",
     nan_suppresses="?",
     truncate_labels="?",

@@ -21,6 +21,7 @@ from boxsieve.cpu.decode import (
 from boxsieve.cpu.keys import indexing, key_class, key_row
 from boxsieve.cpu.lanes import WIDTH, load_four_of_each
 from boxsieve.cpu.memory import Pointer, Record, lanes_at, pointer, prefetch, take
+from boxsieve.cpu.metric import write_rotated_bounds
 from boxsieve.cpu.overlap import ROTATED_FIELDS
 from boxsieve.cpu.views import read_float, read_item
 
@@ -150,7 +151,8 @@ def decode_chunk(job: Record, image: Image, info: ImageInfo, chunk: Chunk, count
     padded = (count + WIDTH - 1) & -WIDTH
     for index in range(count, padded):
         chunk.rows[index], chunk.classes[index] = chunk.rows[0], chunk.classes[0]
-    upright, items = rule.box_shape == Shape.UPRIGHT, 4 + int64(rule.box_shape)
+    upright = rule.box_shape == Shape.UPRIGHT
+    items = int64(4 if upright else 5 if rule.box_shape == Shape.ROTATED else 6)
     _gather(level.boxes, image, chunk, padded, int64(BOX), items)
     if level.anchors.address:
         _gather(level.anchors, image, chunk, padded, int64(ANCHOR), items)
@@ -166,4 +168,5 @@ def decode_chunk(job: Record, image: Image, info: ImageInfo, chunk: Chunk, count
             valid |= decode_upright(rule, numbers, level.variances.address != 0, info, block, output) << first
         else:
             valid |= decode_rotated(rule, numbers, info, block, output) << first
+            write_rotated_bounds(block)
     return valid & wanted

@@ -137,7 +137,7 @@ def _clipped_if_level(rule: Record, box: Four, angle: Lanes, info: ImageInfo) ->
 
 @compiled
 def decode_rotated(rule: Record, numbers: Pointer, info: ImageInfo, block: Pointer, output: Pointer) -> int:
-    """As `decode_upright`."""
+    """As `decode_upright`, but the block's bounds are left to `write_rotated_bounds`."""
     box, angle = _four(numbers, BOX), numbers[BOX + 4]
     if rule.box_shape == Shape.TURNED_CORNERS:
         x1, y1, x2, y2 = box
@@ -159,11 +159,6 @@ def decode_rotated(rule: Record, numbers: Pointer, info: ImageInfo, block: Point
     _write_output(rule, output, box, info)
     output[4] = angle
     x, y, w, h = box
-    half_w, half_h = absolute(w) * 0.5, absolute(h) * 0.5
-    # Slightly generous, so that rounding never makes these bounds cut into the box.
-    reach_x = (half_w * absolute(cos) + half_h * absolute(sin)) * 1.001 + absolute(x) * 2.0**-22
-    reach_y = (half_w * absolute(sin) + half_h * absolute(cos)) * 1.001 + absolute(y) * 2.0**-22
-    block[X1], block[Y1], block[X2], block[Y2], block[AREA] = x - reach_x, y - reach_y, x + reach_x, y + reach_y, w * h
-    block[CENTRE_X], block[CENTRE_Y], block[HALF_W], block[HALF_H] = x, y, half_w, half_h
-    block[SIN], block[COS] = sin, cos
+    block[CENTRE_X], block[CENTRE_Y], block[HALF_W], block[HALF_H] = x, y, absolute(w) * 0.5, absolute(h) * 0.5
+    block[AREA], block[SIN], block[COS] = w * h, sin, cos
     return bits(valid & _passes_filter(rule, x, y, w, h, info))

@@ -12,11 +12,12 @@ from boxsieve.cpu.chunk import CHUNK, Image, decode_chunk, image_info, new_chunk
 from boxsieve.cpu.compiler import compiled, out_of_line
 from boxsieve.cpu.deadline import check_deadline
 from boxsieve.cpu.groups import find_groups, group_of, new_groups
-from boxsieve.cpu.kept import MEETING, MOST_MEETINGS, geometry, keep
+from boxsieve.cpu.kept import MEETING, MOST_MEETINGS, keep
 from boxsieve.cpu.keys import indexing, key_class, key_row, key_score
 from boxsieve.cpu.lanes import bits_equal
 from boxsieve.cpu.meet import not_suppressed, suppressed_by
 from boxsieve.cpu.memory import Pointer, Record, lowest_bit, take, take_zeros
+from boxsieve.cpu.metric import geometry
 from boxsieve.cpu.overlap import ROTATED_FIELDS
 from boxsieve.cpu.survivors import record_survivor
 

@@ -4,17 +4,14 @@ A chain is a linked list of blocks: the address of the newest, plus how many of 
 A small group is one chain. A large one also has a grid with a chain per cell.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numba import float64, int64
 
-from boxsieve.core.job import Shape
 from boxsieve.cpu.arithmetic import clamp
 from boxsieve.cpu.chunk import slot
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.keys import key_score, make_key, sort_keys
-from boxsieve.cpu.lanes import WIDTH, Lanes, Mask, bits, floor, splat
+from boxsieve.cpu.lanes import WIDTH, Lanes, bits, floor, splat
 from boxsieve.cpu.memory import (
     Pointer,
     Record,
@@ -27,6 +24,7 @@ from boxsieve.cpu.memory import (
     take,
     take_zeros,
 )
+from boxsieve.cpu.metric import Geometry, has_plain_area, is_regular
 from boxsieve.cpu.overlap import (
     AREA,
     ROTATED_FIELDS,
@@ -61,34 +59,6 @@ _MOST_CELLS = 16  # a kept box that reaches more is `wide`; a candidate that doe
 MOST_MEETINGS = _MOST_CELLS + 1  # of one candidate
 _SAMPLES = 64
 _USED = 15
-
-
-class Geometry(NamedTuple):
-    """A box can suppress another only if their reaches meet: each is that share of its size about its centre."""
-
-    rotated: bool
-    nan_suppresses: bool
-    pixel: np.float32
-    min_gap: np.float32
-    kept_reach: np.float32
-    candidate_reach: np.float32
-
-
-@inlined
-def geometry(job: Record) -> Geometry:
-    """IoU > t puts the centres within (1 - t) / (1 + t) of the mean size, and the sizes within a factor 1 / t.
-
-    So where t is not small, the kept box can take all of the reach and a candidate needs only one cell.
-    """
-    rule, rotated = job.suppress, job.decode.box_shape != Shape.UPRIGHT
-    lowest = min(rule.bound, 0.5 * rule.eta) if rule.eta < 1 else float64(rule.bound)
-    t = 0.0 if rotated else min(max(lowest, 0.0), 1.0)
-    kept_reach = ((1 - t) / t if t >= 0.25 else (1 - t) / (1 + t)) / 2 + 0.01  # the margin covers rounding
-    candidate_reach = 0.0 if t >= 0.25 else kept_reach
-    pixel = np.float32(0) if rotated else job.decode.pixel
-    return Geometry(
-        rotated, rule.nan_suppresses, pixel, rule.min_gap, np.float32(kept_reach), np.float32(candidate_reach)
-    )
 
 
 @inlined
@@ -144,23 +114,10 @@ def _size(box: Pointer, shape: Geometry) -> tuple[np.float32, np.float32]:
 
 
 @inlined
-def has_plain_area(area: Lanes) -> Mask:
-    """Positive, and far from both ends of float32. Takes one area or eight."""
-    return (area > 1e-20) & (area < 1e30)
-
-
-@inlined
-def _is_regular(w: Lanes, h: Lanes, area: Lanes, shape: Geometry) -> Mask:
-    """Far enough from zero and overflow for `geometry`'s argument to hold in float32. Takes one box or eight."""
-    least, most = np.float32(1e-10) + shape.pixel * np.float32(0.01), np.float32(1e15)
-    return (w >= least) & (h >= least) & (w <= most) & (h <= most) & (area > 0)
-
-
-@inlined
 def _reached_cells(group: Record, box: Pointer, reach: np.float32, shape: Geometry) -> tuple[int, int, int]:
     """Return the first cell and the counts along x and y, which are 0 if the grid is of no use for this box."""
     (w, h), x, y = _size(box, shape), box[X1 * WIDTH], box[Y1 * WIDTH]
-    if not _is_regular(w, h, box[AREA * WIDTH], shape):
+    if not is_regular(w, h, box[AREA * WIDTH], shape):
         return 0, 0, 0
     near, far = np.float32(0.5) - reach, np.float32(0.5) + reach
     left, top = _cell(group.x, x + w * near), _cell(group.y, y + h * near)
@@ -210,7 +167,7 @@ def list_meetings_at_centres(
         w, h = (eight.x2 - eight.x1) + shape.pixel, (eight.y2 - eight.y1) + shape.pixel
         column, line = _eight_cells(record.x, eight.x1 + w * 0.5), _eight_cells(record.y, eight.y1 + h * 0.5)
         lanes_at(cells + first)[0] = line * record.x.cells + column
-        listed |= bits(_is_regular(w, h, eight.area, shape)) << first
+        listed |= bits(is_regular(w, h, eight.area, shape)) << first
     listed = left = listed & candidates
     grid, has_wide = pointer(record.cells, np.int64), record.wide != 0
     while left:

@@ -8,60 +8,31 @@ import math
 import numpy as np
 from numba import int64
 
+from boxsieve.core.metric import Metric
 from boxsieve.cpu.arithmetic import maximum
 from boxsieve.cpu.chunk import slot
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.groups import Groups, group_of
-from boxsieve.cpu.kept import (
-    Geometry,
-    chain_parts,
-    has_plain_area,
-    list_meetings,
-    list_meetings_at_centres,
-    older_block,
-    start_meeting,
-)
-from boxsieve.cpu.lanes import WIDTH, Lanes, bits, bits_equal, is_nan, splat
+from boxsieve.cpu.kept import chain_parts, list_meetings, list_meetings_at_centres, older_block, start_meeting
+from boxsieve.cpu.lanes import WIDTH, bits_equal, splat
 from boxsieve.cpu.memory import Pointer, bit_count, lanes_at, lowest_bit, pointer
-from boxsieve.cpu.overlap import (
-    ROTATED_FIELDS,
-    block_bounds,
-    block_frame,
-    box_bounds,
-    box_frame,
-    intersection_ceiling,
-    iou,
-    rotated_intersection,
-    upright_intersection,
+from boxsieve.cpu.metric import (
+    Geometry,
+    excess,
+    excess_factor,
+    judge_excess,
+    other_overlap,
+    overlap_with_kept,
+    suppressing,
+    upright_iou,
 )
+from boxsieve.cpu.overlap import ROTATED_FIELDS, block_bounds, box_bounds
 
 _FEWEST_FOR_LANES = 12  # candidates of one group in a chunk
 
 
 @inlined
-def _suppressing(overlap: Lanes, bound: np.float32, shape: Geometry) -> int:
-    return bits(overlap > bound) | (bits(is_nan(overlap)) & -int64(shape.nan_suppresses))
-
-
-@inlined
-def _upright_hits(block: Pointer, box: Pointer, bound: np.float32, shape: Geometry) -> int:
-    eight, one = block_bounds(block), box_bounds(box)
-    intersection = upright_intersection(eight, one, splat(shape.pixel), splat(shape.min_gap))
-    return _suppressing(iou(intersection, eight, one), bound, shape)
-
-
-@compiled
-def _rotated_hits(block: Pointer, box: Pointer, box_is_kept: bool, bound: np.float32, shape: Geometry) -> int:
-    eight, one = block_bounds(block), box_bounds(box)
-    ceiling = intersection_ceiling(eight, one)
-    if not _suppressing(iou(ceiling, eight, one), bound, shape):
-        return 0
-    kept, other = (box_frame(box), block_frame(block)) if box_is_kept else (block_frame(block), box_frame(box))
-    return _suppressing(iou(rotated_intersection(kept, other, ceiling), eight, one), bound, shape)
-
-
-@inlined
-def _meet(meetings: Pointer, count: int, bound: np.float32, shape: Geometry, rotated: bool) -> int:
+def _meet(meetings: Pointer, count: int, bound: np.float32, shape: Geometry, is_upright_iou: bool) -> int:
     """Move one block along every chain in turn, and drop a chain at its end or its first hit."""
     suppressed = 0
     for first in range(0, count, 64):
@@ -76,10 +47,10 @@ def _meet(meetings: Pointer, count: int, bound: np.float32, shape: Geometry, rot
                 meeting = these[index]
                 block, box = lanes_at(meeting.block), pointer(meeting.box, np.float32)
                 older = meeting.block = older_block(meeting.block)
-                if rotated:
-                    hit = _rotated_hits(block, box, np.bool_(False), bound, shape) != 0
+                if is_upright_iou:
+                    hit = suppressing(upright_iou(block, box, shape), bound, shape) != 0
                 else:
-                    hit = _upright_hits(block, box, bound, shape) != 0
+                    hit = suppressing(other_overlap(block, box, np.bool_(False), bound, shape), bound, shape) != 0
                 suppressed |= int64(hit) << meeting.candidate
                 unfinished |= int64((older != 0) & (not hit)) << index
     return suppressed
@@ -89,11 +60,10 @@ def _meet(meetings: Pointer, count: int, bound: np.float32, shape: Geometry, rot
 def _sweep(candidates: int, boxes: Pointer, chain: int, bound: np.float32, shape: Geometry) -> tuple[int, int]:
     """Put eight candidates in the lanes and pass every kept box by them: more tests, but no bookkeeping.
 
-    IoU > t is `intersection * (1 + t) / t - kept area > area`, which needs no division but rounds differently.
-    So this returns the bits that are surely suppressed and those that surely are not, and leaves the close calls.
+    For upright IoU only. Return the bits that are surely suppressed and those that surely are not.
     """
     out_of_line()
-    factor, pixel, min_gap = splat((1 + bound) / bound), splat(shape.pixel), splat(shape.min_gap)
+    factor = excess_factor(bound)
     suppressed = clear = 0
     while candidates:
         first = lowest_bit(candidates) & -WIDTH
@@ -103,11 +73,10 @@ def _sweep(candidates: int, boxes: Pointer, chain: int, bound: np.float32, shape
         while block:
             for lane in range(used):
                 one = box_bounds(pointer(block, np.float32) + lane)
-                highest = maximum(upright_intersection(eight, one, pixel, min_gap) * factor - one.area, highest)
+                highest = maximum(excess(eight, one, factor, shape), highest)
             block, used = older_block(block), WIDTH
-        plain, margin = has_plain_area(eight.area), eight.area * factor * 1e-5
-        suppressed |= bits(plain & (highest > eight.area + margin)) << first
-        clear |= bits(plain & (highest < eight.area - margin)) << first
+        above, below = judge_excess(highest, eight.area, factor)
+        suppressed, clear = suppressed | above << first, clear | below << first
     return suppressed, clear
 
 
@@ -117,7 +86,8 @@ def not_suppressed(
 ) -> int:
     """Return the bits of `candidates` that no box kept so far suppresses."""
     out_of_line()
-    count, unlisted, ungrouped = int64(0), candidates, candidates if bound >= 0.01 and not shape.rotated else 0
+    is_upright_iou = shape.metric == Metric.IOU
+    count, unlisted, ungrouped = int64(0), candidates, candidates if bound >= 0.01 and is_upright_iou else 0
     while ungrouped:
         index = lowest_bit(ungrouped)
         group, members = group_of(groups, index), ungrouped & bits_equal(groups.places, groups.places[index])
@@ -137,7 +107,7 @@ def not_suppressed(
         count = list_meetings(
             group_of(groups, index), slot(boxes, ROTATED_FIELDS, index), index, shape, meetings, count
         )
-    if shape.rotated:
+    if is_upright_iou:
         return candidates & ~_meet(meetings, count, bound, shape, True)
     return candidates & ~_meet(meetings, count, bound, shape, False)
 
@@ -150,8 +120,5 @@ def suppressed_by(box: Pointer, candidates: int, boxes: Pointer, bound: np.float
         first = lowest_bit(untested) & -WIDTH
         untested &= ~(0xFF << first)
         block = lanes_at(boxes + first * ROTATED_FIELDS)
-        if shape.rotated:
-            suppressed |= _rotated_hits(block, box, np.bool_(True), bound, shape) << first
-        else:
-            suppressed |= _upright_hits(block, box, bound, shape) << first
+        suppressed |= suppressing(overlap_with_kept(block, box, bound, shape), bound, shape) << first
     return suppressed & candidates

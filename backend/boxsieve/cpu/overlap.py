@@ -1,4 +1,4 @@
-"""IoU of eight pairs at a time. `cuda/kernels` repeats it step for step.
+"""Intersections of eight pairs at a time. `cuda/kernels/overlap.cuh` repeats it step for step.
 
 A block holds eight boxes, one `Lanes` per field. A single box is a pointer to its float in the first field.
 """
@@ -66,11 +66,6 @@ def upright_intersection(a: Bounds, b: Bounds, pixel: Lanes, min_gap: Lanes) -> 
     gap_x = minimum(a.x2, b.x2) - maximum(a.x1, b.x1)
     gap_y = minimum(a.y2, b.y2) - maximum(a.y1, b.y1)
     return where((gap_x >= min_gap) & (gap_y >= min_gap), (gap_x + pixel) * (gap_y + pixel), 0.0)
-
-
-@inlined
-def iou(intersection: Lanes, a: Bounds, b: Bounds) -> Lanes:
-    return intersection / ((a.area + b.area) - intersection)
 
 
 @inlined

@@ -21,6 +21,11 @@ def _rows(job: Record, number: int, first_row: int) -> int:
 
 
 @inlined
+def _is_soft(job: Record) -> bool:
+    return job.suppress.method == Method.SOFT_LINEAR or job.suppress.method == Method.SOFT_GAUSSIAN
+
+
+@inlined
 def _goes_class_by_class(job: Record, candidates: int) -> bool:
     """One group at a time is faster, and possible if the output is by class and the image's limit cannot cut it."""
     return job.pack.by_class and job.image_limit >= min(candidates, int64(job.level.classes) * job.class_limit)
@@ -30,7 +35,7 @@ def _goes_class_by_class(job: Record, candidates: int) -> bool:
 def _search_level(job: Record, image: Image, workspace: Record) -> tuple[Pointer, int, int]:
     keys, selected = select(job, image, workspace)
     candidates = min(selected, job.select.top_k)
-    if job.suppress.method >= Method.SOFT_LINEAR:
+    if _is_soft(job):
         survivors = take(workspace, candidates, SURVIVOR)
         return survivors, suppress_softly(job, image, keys, candidates, survivors, workspace), candidates
     if job.select.in_row_order:
@@ -63,7 +68,7 @@ def _search_image(levels: Pointer, number: int, first_row: int, found: Record, w
         found.candidates += candidates
         workspace.top = mark
         take(workspace, count, SURVIVOR)
-    if job.levels > 1 or job.suppress.method >= Method.SOFT_LINEAR:
+    if job.levels > 1 or _is_soft(job):
         limit = min(count, job.image_limit)
         _move(result, best_survivors(result, count, limit, job.pack.by_class, workspace), limit)
         count = limit

@@ -16,21 +16,9 @@ from boxsieve.cpu.deadline import check_deadline
 from boxsieve.cpu.keys import INDEX_MASK, indexing, key_class, key_row, key_score, sort_keys
 from boxsieve.cpu.lanes import WIDTH, bits, is_nan, negative, splat, where
 from boxsieve.cpu.memory import Pointer, Record, lanes_at, lowest_bit, take
-from boxsieve.cpu.overlap import (
-    ROTATED_FIELDS,
-    UPRIGHT_FIELDS,
-    block_bounds,
-    block_frame,
-    box_bounds,
-    box_frame,
-    intersection_ceiling,
-    iou,
-    rotated_intersection,
-    upright_intersection,
-)
+from boxsieve.cpu.metric import ALL_LANES, geometry, overlap_with_kept
+from boxsieve.cpu.overlap import ROTATED_FIELDS, UPRIGHT_FIELDS
 from boxsieve.cpu.survivors import SURVIVOR, record_survivor
-
-_ALL_LANES = (1 << WIDTH) - 1
 
 
 class Pool(NamedTuple):
@@ -90,24 +78,15 @@ def _first_best(pool: Pool, front: int, spare: Pointer) -> int:
 
 @inlined
 def _decay(job: Record, pool: Pool, front: int, pick: Pointer) -> None:
-    rule, picked = job.suppress, box_bounds(pick)
-    pixel, min_gap = splat(job.decode.pixel), splat(rule.min_gap)
+    rule, shape = job.suppress, geometry(job)
     for first in range(front & -WIDTH, pool.size, WIDTH):
         scores = lanes_at(pool.scores + first)[0]
-        if bits(is_nan(scores)) == _ALL_LANES:
+        if bits(is_nan(scores)) == ALL_LANES:
             continue
-        block = lanes_at(pool.boxes + first * pool.fields)
-        others = block_bounds(block)
-        if pool.fields == UPRIGHT_FIELDS:
-            intersection = upright_intersection(picked, others, pixel, min_gap)
-        else:
-            intersection = intersection_ceiling(picked, others)
-            if bits(intersection > 0.0):
-                intersection = rotated_intersection(box_frame(pick), block_frame(block), intersection)
-        overlap = iou(intersection, picked, others)
+        overlap = overlap_with_kept(lanes_at(pool.boxes + first * pool.fields), pick, np.float32(-math.inf), shape)
         if rule.method == Method.SOFT_LINEAR:
             scores = where(overlap > rule.bound, scores * (1.0 - overlap), scores)
-        elif bits(overlap == 0.0) != _ALL_LANES:
+        elif bits(overlap == 0.0) != ALL_LANES:
             scores *= exp(negative(overlap * overlap) / rule.sigma)
         lanes_at(pool.scores + first)[0] = where(scores >= rule.min_score, scores, math.nan)
 

@@ -80,7 +80,7 @@ class Footprint:
         top_k, class_limit = int(row["select"]["top_k"]), int(row["class_limit"])
         method = Method(row["suppress"]["method"])
         keys_per_row = min(classes, 1) if select.best_class_only else classes
-        soft = method in (Method.SOFT_LINEAR, Method.SOFT_GAUSSIAN)
+        soft = method.is_soft
         # A top-k that cuts across classes needs them in one order. Boxes then carry their class as a label.
         split = suppress.grouping is Grouping.CLASS and top_k == rows * keys_per_row
         groups, keys_per_row = (classes, 1) if split else (1, keys_per_row)

@@ -79,7 +79,7 @@ def read_seconds(config: ModelConfig) -> float:
 def worst_case_comparisons(job: Job, layout: Layout) -> int:
     """Bound the work of one image, whatever its values: each candidate meets each kept box."""
     select, suppress, limit = job.select, job.suppress, job.limit
-    soft, comparisons = suppress.method in (Method.SOFT_LINEAR, Method.SOFT_GAUSSIAN), 0
+    soft, comparisons = suppress.method.is_soft, 0
     cost = _ROTATED_COST if job.decode.shape is not Shape.UPRIGHT else _SOFT_COST if soft else 1
     for level in job.levels:
         candidates = _least(level.rows * (1 if select.best_class_only else level.classes), select.top_k)

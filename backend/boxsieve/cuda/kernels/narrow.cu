@@ -50,7 +50,7 @@ DEVICE bool keep_in_turn(const Group& group, const Row& row, Overlap<ROTATED>& o
   const float ignored = lowest_bound(row.suppress);
   float highest = -infinity();
   const auto note = [&](const Box& other) {
-    const float value = overlap.iou(other, box, ignored);
+    const float value = overlap.measure(other, box, ignored);
     highest = maximum(is_nan(value) && overlap.nan_suppresses ? infinity() : value, highest);
     return true;
   };

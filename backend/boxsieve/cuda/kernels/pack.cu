@@ -6,7 +6,10 @@
 
 constexpr int PACK_THREADS = PACK_TILE;
 
-DEVICE bool is_soft(const Row& row) { return row.suppress.method >= Method::SOFT_LINEAR; }
+DEVICE bool is_soft(const Row& row) {
+  return row.suppress.method == Method::SOFT_LINEAR || row.suppress.method == Method::SOFT_GAUSSIAN;
+}
+
 DEVICE int survivor_count(const Image& image) { return min(image.survivors, image.limit); }
 DEVICE int counted_rows(const Row& row, const Image& image) {
   return max(survivor_count(image), int(row.pack.placeholder));

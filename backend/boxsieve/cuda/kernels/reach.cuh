@@ -2,29 +2,9 @@
 #pragma once
 
 #include "decode.cuh"
-#include "iou.cuh"
+#include "metric.cuh"
 
 DEVICE Rectangle no_reach() { return {not_a_number(), not_a_number(), not_a_number(), not_a_number()}; }
-
-// The lowest that the IoU bound gets.
-DEVICE float lowest_bound(const Suppress& rule) {
-  return rule.eta < 1.0f ? minimum(rule.bound, 0.5f * rule.eta) : rule.bound;
-}
-
-// An IoU above t needs an overlap of more than t times the longer side, on each axis. So two upright boxes still
-// meet when each gives up t / 2 of its size at either end; a little less leaves room for rounding. The argument
-// fails for a bound below 0 and for sizes near 0 or overflow, and such boxes reach everywhere.
-DEVICE Rectangle reach_of(const Row& row, const Box& box, bool rotated) {
-  const Rectangle everywhere{-infinity(), -infinity(), infinity(), infinity()};
-  const float bound = lowest_bound(row.suppress), pixel = row.decode.pixel;
-  if (!(bound >= 0.0f)) return everywhere;
-  if (rotated) return rotated_area(box) > 0.0f && rotated_area(box) < 1e30f ? bounds_of(frame_of(box)) : everywhere;
-  const Rectangle given = corners_of(box);
-  const float w = (given.x2 - given.x1) + pixel, h = (given.y2 - given.y1) + pixel;
-  if (!(w > 1e-10f && h > 1e-10f && w < 1e15f && h < 1e15f)) return everywhere;
-  const float share = minimum(bound, 1.0f) * 0.49f, beyond = pixel * 1.001f;
-  return {given.x1 + w * share, given.y1 + h * share, given.x2 + (beyond - w * share), given.y2 + (beyond - h * share)};
-}
 
 DEVICE i64 label_of(const Row& row, const Site& site, Pair pair) {
   const Suppress& rule = row.suppress;
@@ -43,7 +23,7 @@ DEVICE bool load_box(const Row& row, const Site& site, Key key, Box& box) {
   const Decoded decoded = decode<ROTATED>(row, site, pair, image_info(row.decode, site.image));
 #pragma unroll
   for (int i = 0; i < 6; ++i) box.values[i] = decoded.values[i];
-  box.reach = decoded.valid ? reach_of(row, box, ROTATED && row.decode.box_shape != Shape::UPRIGHT) : no_reach();
+  box.reach = decoded.valid ? reach_of<ROTATED>(row, box) : no_reach();
   return decoded.valid;
 }
 

@@ -28,7 +28,7 @@ struct Offer {
 
 template <bool ROTATED>
 DEVICE float decayed(const Suppress& rule, Overlap<ROTATED> overlap, const Box& pick, const Box& box, float score) {
-  const float iou = overlap.iou(pick, box, -infinity());
+  const float iou = overlap.measure(pick, box, -infinity());
   if (rule.method == Method::SOFT_LINEAR) return iou > rule.bound ? score * (1.0f - iou) : score;
   return iou == 0.0f ? score : score * exponential(-(iou * iou) / rule.sigma);
 }

@@ -1,4 +1,4 @@
-// The table of core/table.py, with the enums of core/job.py and core/operand.py. Those files explain the fields.
+// The table of core/table.py, with the enums of core/{job,metric,operand}.py. Those files explain the fields.
 #pragma once
 
 #include "block.cuh"
@@ -8,6 +8,7 @@ enum class Shape : u8 { UPRIGHT, ROTATED, TURNED_CORNERS };
 enum class Coding : u8 { AS_GIVEN, CENTRE_SIZE, DELTAS, CENTRE_DELTAS, CORNER_OFFSETS };
 enum class Clip : u8 { NONE, EXACT, TRUNCATED, UNSCALED };
 enum class Method : u8 { NONE, GREEDY, SOFT_LINEAR, SOFT_GAUSSIAN };
+enum class Metric : u8 { IOU, ROTATED_IOU };
 enum class Grouping : u8 { ALL, CLASS, LABEL };
 enum class Field : int { SCORE, BOX, ROW, CLASS, IMAGE, LABEL, EXTRAS, COUNT, CLASS_COUNTS, TOTAL };
 enum class Placement : u8 { PADDED, AT_RANK, PACKED, TRIMMED, EVERY_BOX };
@@ -46,8 +47,9 @@ struct Decode {
 
 struct Suppress {
   View labels;
-  float bound, min_gap, eta, sigma, min_score;
+  float bound, skip_bound, min_gap, eta, sigma, min_score;
   Method method;
+  Metric metric;
   Grouping grouping;
   bool nan_suppresses, truncate_labels;
 };

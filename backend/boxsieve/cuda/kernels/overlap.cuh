@@ -1,4 +1,4 @@
-// Intersection over union: the float32 steps of cpu/overlap.py, in the same order.
+// Intersections: the float32 steps of cpu/overlap.py, in the same order.
 #pragma once
 
 #include "arithmetic.cuh"
@@ -27,10 +27,6 @@ DEVICE Rectangle bounds_of(Frame box) {
 DEVICE float upright_intersection(Rectangle a, Rectangle b, float pixel, float min_gap) {
   const float gap_x = minimum(a.x2, b.x2) - maximum(a.x1, b.x1), gap_y = minimum(a.y2, b.y2) - maximum(a.y1, b.y1);
   return gap_x >= min_gap && gap_y >= min_gap ? (gap_x + pixel) * (gap_y + pixel) : 0.0f;
-}
-
-DEVICE float over_union(float intersection, float area_a, float area_b) {
-  return intersection / ((area_a + area_b) - intersection);
 }
 
 // A cheap upper bound for rotated boxes. The exact value is held below it.
@@ -69,36 +65,3 @@ inline __device__ __noinline__ float rotated_intersection(Frame kept, Frame othe
   area += area_under_edge(x2, y2, x3, y3, w, h) + area_under_edge(x3, y3, x0, y0, w, h);
   return minimum(fabsf(area), ceiling);
 }
-
-// A row's rules for comparing two boxes, small enough for registers.
-template <bool ROTATED>
-struct Overlap {
-  float pixel, min_gap, bound;
-  bool nan_suppresses, rotated;
-
-  DEVICE explicit Overlap(const Row& row)
-      : pixel(row.decode.pixel),
-        min_gap(row.suppress.min_gap),
-        bound(row.suppress.bound),
-        nan_suppresses(row.suppress.nan_suppresses),
-        rotated(ROTATED && row.decode.box_shape != Shape::UPRIGHT) {}
-
-  // A rotated pair that cannot exceed `ignored` gets some value up to that.
-  DEVICE float iou(const Box& kept, const Box& other, float ignored) const {
-    if (!(ROTATED && rotated)) {
-      const float intersection = upright_intersection(corners_of(kept), corners_of(other), pixel, min_gap);
-      return over_union(intersection, upright_area(kept), upright_area(other));
-    }
-    const float ceiling = intersection_ceiling(kept, other);
-    const float most = over_union(ceiling, rotated_area(kept), rotated_area(other));
-    if (ceiling == 0.0f || most <= ignored) return most;
-    const float intersection = rotated_intersection(frame_of(kept), frame_of(other), ceiling);
-    return over_union(intersection, rotated_area(kept), rotated_area(other));
-  }
-
-  DEVICE bool suppresses(const Box& kept, const Box& other) const {
-    if (kept.label != other.label) return false;
-    const float value = iou(kept, other, bound);
-    return value > bound || (nan_suppresses && is_nan(value));
-  }
-};

@@ -1,0 +1,133 @@
+"""Each `Metric`: its formula, and which pairs it lets the engine skip.
+
+`cuda/kernels/metric.cuh` repeats the formulas step for step. No shortcut changes a result, so those may differ.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import float64, int64
+
+from boxsieve.core.job import Shape
+from boxsieve.core.metric import Metric
+from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.lanes import WIDTH, Lanes, Mask, absolute, bits, is_nan, splat
+from boxsieve.cpu.memory import Pointer, Record
+from boxsieve.cpu.overlap import (
+    X1,
+    X2,
+    Y1,
+    Y2,
+    Bounds,
+    block_bounds,
+    block_frame,
+    box_bounds,
+    box_frame,
+    intersection_ceiling,
+    rotated_intersection,
+    upright_intersection,
+)
+
+ALL_LANES = (1 << WIDTH) - 1
+
+
+class Geometry(NamedTuple):
+    """A box can suppress another only if their reaches meet: each is that share of its bounds about their centre."""
+
+    metric: np.uint8
+    rotated: bool
+    nan_suppresses: bool
+    pixel: np.float32
+    min_gap: np.float32
+    kept_reach: np.float32
+    candidate_reach: np.float32
+
+
+@inlined
+def geometry(job: Record) -> Geometry:
+    """A common share t puts the centres within (1 - t) / (1 + t) of the mean size, and the sizes within a factor 1 / t.
+
+    So where t is not small, the kept box can take all of the reach and a candidate needs only one cell.
+    """
+    rule, rotated = job.suppress, job.decode.box_shape != Shape.UPRIGHT
+    t = 0.0 if rotated else float64(rule.skip_bound)
+    kept_reach = np.float32(((1 - t) / t if t >= 0.25 else (1 - t) / (1 + t)) / 2 + 0.01)  # the margin covers rounding
+    candidate_reach = np.float32(0) if t >= 0.25 else kept_reach
+    pixel = np.float32(0) if rotated else job.decode.pixel
+    return Geometry(rule.metric, rotated, rule.nan_suppresses, pixel, rule.min_gap, kept_reach, candidate_reach)
+
+
+@inlined
+def is_regular(w: Lanes, h: Lanes, area: Lanes, shape: Geometry) -> Mask:
+    """Far enough from zero and overflow for `geometry`'s argument to hold in float32. Takes one box or eight."""
+    least, most = np.float32(1e-10) + shape.pixel * np.float32(0.01), np.float32(1e15)
+    return (w >= least) & (h >= least) & (w <= most) & (h <= most) & (area > 0)
+
+
+@inlined
+def write_rotated_bounds(block: Pointer) -> None:
+    """Slightly generous, so that rounding never makes these bounds cut into the box."""
+    box = block_frame(block)
+    reach_x = (box.half_w * absolute(box.cos) + box.half_h * absolute(box.sin)) * 1.001
+    reach_y = (box.half_w * absolute(box.sin) + box.half_h * absolute(box.cos)) * 1.001
+    reach_x, reach_y = reach_x + absolute(box.x) * 2.0**-22, reach_y + absolute(box.y) * 2.0**-22
+    block[X1], block[Y1], block[X2], block[Y2] = box.x - reach_x, box.y - reach_y, box.x + reach_x, box.y + reach_y
+
+
+@inlined
+def _over_union(intersection: Lanes, a: Bounds, b: Bounds) -> Lanes:
+    return intersection / ((a.area + b.area) - intersection)
+
+
+@inlined
+def upright_iou(block: Pointer, box: Pointer, shape: Geometry) -> Lanes:
+    eight, one = block_bounds(block), box_bounds(box)
+    return _over_union(upright_intersection(eight, one, splat(shape.pixel), splat(shape.min_gap)), eight, one)
+
+
+@compiled
+def other_overlap(block: Pointer, box: Pointer, box_is_kept: bool, ignored: np.float32, shape: Geometry) -> Lanes:
+    """Every metric but upright IoU. A pair that cannot exceed `ignored` may get any value up to that."""
+    eight, one = block_bounds(block), box_bounds(box)
+    ceiling = intersection_ceiling(eight, one)
+    most = _over_union(ceiling, eight, one)
+    if bits((ceiling == 0.0) | (most <= ignored)) == ALL_LANES:
+        return most
+    kept, other = (box_frame(box), block_frame(block)) if box_is_kept else (block_frame(block), box_frame(box))
+    return _over_union(rotated_intersection(kept, other, ceiling), eight, one)
+
+
+@inlined
+def overlap_with_kept(block: Pointer, kept: Pointer, ignored: np.float32, shape: Geometry) -> Lanes:
+    if shape.metric == Metric.IOU:
+        return upright_iou(block, kept, shape)
+    return other_overlap(block, kept, np.bool_(True), ignored, shape)
+
+
+@inlined
+def suppressing(overlap: Lanes, bound: np.float32, shape: Geometry) -> int:
+    return bits(overlap > bound) | (bits(is_nan(overlap)) & -int64(shape.nan_suppresses))
+
+
+@inlined
+def has_plain_area(area: Lanes) -> Mask:
+    """Positive, and far from both ends of float32. Takes one area or eight."""
+    return (area > 1e-20) & (area < 1e30)
+
+
+@inlined
+def excess_factor(bound: np.float32) -> Lanes:
+    return splat((1 + bound) / bound)
+
+
+@inlined
+def excess(eight: Bounds, kept: Bounds, factor: Lanes, shape: Geometry) -> Lanes:
+    """Upright IoU > t is `intersection * (1 + t) / t - kept area > area`, for plain areas. This is the left side."""
+    return upright_intersection(eight, kept, splat(shape.pixel), splat(shape.min_gap)) * factor - kept.area
+
+
+@inlined
+def judge_excess(highest: Lanes, area: Lanes, factor: Lanes) -> tuple[int, int]:
+    """`excess` rounds differently from IoU. Return the bits that are surely suppressed, and that surely are not."""
+    plain, margin = has_plain_area(area), area * factor * 1e-5
+    return bits(plain & (highest > area + margin)), bits(plain & (highest < area - margin))

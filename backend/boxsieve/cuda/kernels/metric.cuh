@@ -1,0 +1,66 @@
+// Each Metric: the float32 steps of cpu/metric.py in the same order, and the reach outside which pairs are skipped.
+#pragma once
+
+#include "overlap.cuh"
+
+// The lowest that the IoU bound gets.
+DEVICE float lowest_bound(const Suppress& rule) {
+  return rule.eta < 1.0f ? minimum(rule.bound, 0.5f * rule.eta) : rule.bound;
+}
+
+// Upright boxes that have a share t of the longer side in common still meet when each gives up t / 2 of its size at
+// either end; a little less leaves room for rounding. The argument fails for a bound below 0 and for sizes near 0 or
+// overflow, and such boxes reach everywhere.
+template <bool ROTATED>
+DEVICE Rectangle reach_of(const Row& row, const Box& box) {
+  const Rectangle everywhere{-infinity(), -infinity(), infinity(), infinity()};
+  if (!(lowest_bound(row.suppress) >= 0.0f)) return everywhere;
+  if (ROTATED && row.suppress.metric == Metric::ROTATED_IOU) {
+    return rotated_area(box) > 0.0f && rotated_area(box) < 1e30f ? bounds_of(frame_of(box)) : everywhere;
+  }
+  const Rectangle given = corners_of(box);
+  const float pixel = row.decode.pixel, w = (given.x2 - given.x1) + pixel, h = (given.y2 - given.y1) + pixel;
+  if (!(w > 1e-10f && h > 1e-10f && w < 1e15f && h < 1e15f)) return everywhere;
+  const float share = row.suppress.skip_bound * 0.49f, beyond = pixel * 1.001f;
+  return {given.x1 + w * share, given.y1 + h * share, given.x2 + (beyond - w * share), given.y2 + (beyond - h * share)};
+}
+
+DEVICE float over_union(float intersection, float area_a, float area_b) {
+  return intersection / ((area_a + area_b) - intersection);
+}
+
+DEVICE float rotated_iou(const Box& kept, const Box& other, float ignored) {
+  const float ceiling = intersection_ceiling(kept, other);
+  const float most = over_union(ceiling, rotated_area(kept), rotated_area(other));
+  if (ceiling == 0.0f || most <= ignored) return most;
+  const float intersection = rotated_intersection(frame_of(kept), frame_of(other), ceiling);
+  return over_union(intersection, rotated_area(kept), rotated_area(other));
+}
+
+// A row's rules for comparing two boxes, small enough for registers.
+template <bool ROTATED>
+struct Overlap {
+  float pixel, min_gap, bound;
+  bool nan_suppresses;
+  Metric metric;
+
+  DEVICE explicit Overlap(const Row& row)
+      : pixel(row.decode.pixel),
+        min_gap(row.suppress.min_gap),
+        bound(row.suppress.bound),
+        nan_suppresses(row.suppress.nan_suppresses),
+        metric(row.suppress.metric) {}
+
+  // A rotated pair that cannot exceed `ignored` gets some value up to that.
+  DEVICE float measure(const Box& kept, const Box& other, float ignored) const {
+    if (ROTATED && metric == Metric::ROTATED_IOU) return rotated_iou(kept, other, ignored);
+    const float intersection = upright_intersection(corners_of(kept), corners_of(other), pixel, min_gap);
+    return over_union(intersection, upright_area(kept), upright_area(other));
+  }
+
+  DEVICE bool suppresses(const Box& kept, const Box& other) const {
+    if (kept.label != other.label) return false;
+    const float value = measure(kept, other, bound);
+    return value > bound || (nan_suppresses && is_nan(value));
+  }
+};
