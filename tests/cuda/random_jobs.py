@@ -5,6 +5,7 @@ from collections import namedtuple
 import numpy as np
 
 from boxsieve.core import job as j
+from boxsieve.core.metric import Metric
 from boxsieve.core.operand import DType
 from boxsieve.core.rules import IouTest, Rules, ScoreTest
 from boxsieve.ops.operator import Operator
@@ -21,7 +22,7 @@ class RandomJob:
         self.rng, self.arrays = np.random.default_rng(seed), []
         pick, chance = self.pick, self.chance
         self.method = pick([j.Method.NONE, j.Method.SOFT_LINEAR, j.Method.SOFT_GAUSSIAN] + [j.Method.GREEDY] * 6)
-        self.soft = self.method >= j.Method.SOFT_LINEAR
+        self.soft = self.method.is_soft
         self.grouping = j.Grouping.CLASS if self.soft else pick(list(j.Grouping))
         self.images = pick([0, 1, 1, 1, 2, 2, 3, 3])
         self.classes = 1 if self.grouping is j.Grouping.LABEL else pick([1, 2, 3, 11])
@@ -134,7 +135,8 @@ class RandomJob:
         labels = self._input(values, "nr", wanted=self.grouping is j.Grouping.LABEL, dtype=dtype)
         threshold = pick([-0.1, 0.0, 0.05, 0.25, 1 / 3, 0.5, 0.5, 0.7, 0.7, 0.9, 1.0])
         eta = pick([1.0, 1.0, 0.5, 0.9, 0.999]) if self.grouping is j.Grouping.ALL else 1.0
-        settings = (eta, pick([0.1, 0.5]), pick([-1.0, 0.001, 0.3]))
+        metric = pick([None, None, Metric.IOS]) if self.shape is j.Shape.UPRIGHT else None
+        settings = (eta, pick([0.1, 0.5]), pick([-1.0, 0.001, 0.3]), metric)
         return lambda a: j.Suppress(self.method, threshold, self.grouping, labels(a), *settings)
 
     def _rules(self):

@@ -38,6 +38,7 @@ REFUSED = [
     ("nms", "scores", np.ones(3, np.complex64), TypeError, "got complex64"),
     ("nms", "iou_threshold", np.nan, ValueError, "a number, got nan"),
     ("nms", "iou_threshold", "0.5", TypeError, "a number, got '0.5'"),
+    ("nms", "metric", "IOS", ValueError, "'iou' or 'ios', got 'IOS'"),
     ("efficient_nms", "score_threshold", [0.1] * 3, ValueError, "2 numbers, got 3 values"),
     ("efficient_nms", "background_class", 2, ValueError, "from -1 to 1, got 2"),
     ("efficient_nms", "max_output_boxes", 0, ValueError, "got 0"),

@@ -64,6 +64,13 @@ def test_many_kept_boxes(device, scene, threshold):
     _check(device, "nms", boxes=np.float32(corners(boxes)), scores=scores, iou_threshold=threshold)
 
 
+@pytest.mark.parametrize("threshold", [0.0, 0.3, 0.9])
+@pytest.mark.parametrize("scene", SCENES)
+def test_many_kept_boxes_by_intersection_over_the_smaller(device, scene, threshold):
+    _, boxes, scores = _scene(scene, threshold)
+    _check(device, "nms", boxes=np.float32(corners(boxes)), scores=scores, iou_threshold=threshold, metric="ios")
+
+
 @pytest.mark.parametrize(("threshold", "plus_one"), [(0.0, True), (0.1, True), (0.25, True), (0.7, True), (0.3, False)])
 @pytest.mark.parametrize("scene", SCENES)
 def test_many_kept_boxes_under_caffe2_rules(device, scene, threshold, plus_one):

@@ -134,6 +134,7 @@ CASES = {
     ),
     "get_valid_counts": Case("get_valid_counts", {"data": _TVM["data"]}, {"score_threshold": 0.5}),
     "nms": Case("nms", _FLAT, {"iou_threshold": 0.5}),
+    "nms, ios": Case("nms", _FLAT, {"iou_threshold": 0.8, "metric": "ios"}),
     "nms_rotated": Case(
         "nms_rotated", {**_FLAT, "boxes": (boxes, "R,5")}, {"iou_threshold": 0.3, "unit": "radians", "clockwise": True}
     ),

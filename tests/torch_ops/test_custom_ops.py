@@ -117,6 +117,12 @@ def test_outputs_carry_no_gradient():
     torch.library.opcheck(torch.ops.boxsieve.padded_nms, (*inputs.values(), 0.5))
 
 
+def test_an_op_may_be_called_without_its_last_flags():
+    inputs = CASES["nms"].inputs(LARGE)
+
+    assert_same(torch.ops.boxsieve.nms(*inputs.values(), 0.5)[0], boxsieve.nms(**inputs, iou_threshold=0.5))
+
+
 def test_shapes_and_types_follow_from_tensors_without_data():
     boxes, scores = torch.empty(8, 300, 4, device="meta"), torch.empty(8, 300, dtype=torch.half, device="meta")
     outputs = torch.ops.boxsieve.retinanet_nms(scores, boxes.flatten(1), scores, 0.5, 20, False)

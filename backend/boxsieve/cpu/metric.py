@@ -10,6 +10,7 @@ from numba import float64, int64
 
 from boxsieve.core.job import Shape
 from boxsieve.core.metric import Metric
+from boxsieve.cpu.arithmetic import minimum
 from boxsieve.cpu.compiler import compiled, inlined
 from boxsieve.cpu.lanes import WIDTH, Lanes, Mask, absolute, bits, is_nan, splat
 from boxsieve.cpu.memory import Pointer, Record
@@ -89,6 +90,9 @@ def upright_iou(block: Pointer, box: Pointer, shape: Geometry) -> Lanes:
 def other_overlap(block: Pointer, box: Pointer, box_is_kept: bool, ignored: np.float32, shape: Geometry) -> Lanes:
     """Every metric but upright IoU. A pair that cannot exceed `ignored` may get any value up to that."""
     eight, one = block_bounds(block), box_bounds(box)
+    if shape.metric == Metric.IOS:
+        intersection = upright_intersection(eight, one, splat(shape.pixel), splat(shape.min_gap))
+        return intersection / minimum(eight.area, one.area)
     ceiling = intersection_ceiling(eight, one)
     most = _over_union(ceiling, eight, one)
     if bits((ceiling == 0.0) | (most <= ignored)) == ALL_LANES:

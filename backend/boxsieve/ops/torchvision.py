@@ -20,6 +20,7 @@ from boxsieve.core.job import (
     Shape,
     Suppress,
 )
+from boxsieve.core.metric import Metric
 from boxsieve.core.operand import DType, Operand
 from boxsieve.core.rules import IouTest, Rules, ScoreTest
 from boxsieve.ops.checks import (
@@ -38,6 +39,7 @@ from boxsieve.ops.operator import operator
 from boxsieve.ops.results import detections, only, padded_proposals, scalars, smaller, trimmed_proposals
 
 RULES = Rules(iou_test=IouTest.ABOVE_FLOAT64)
+_METRICS = {"iou": Metric.IOU, "ios": Metric.IOS}
 _KEPT_INDICES = (scalars(Field.ROW, DType.INT64),)
 
 
@@ -98,19 +100,22 @@ def generate_fpn_proposals(
 
 
 @operator("boxes", "scores", box_list=True)
-def nms(boxes: Array, scores: Array, iou_threshold: float) -> Job:
+def nms(boxes: Array, scores: Array, iou_threshold: float, *, metric: Literal["iou", "ios"] = "iou") -> Job:
     """Return the int64 indices of the kept `boxes` [R,4] (x1, y1, x2, y2), by descending `scores` [R].
 
-    A kept box suppresses at `IoU > iou_threshold`. Only the padded form does not synchronise.
+    A kept box suppresses at `IoU > iou_threshold`. With `metric="ios"`, the intersection is divided by the
+    smaller box's area in place of the union. Only the padded form does not synchronise.
     """
-    return _kept_indices(boxes, scores, None, iou_threshold, Decode())
+    return _kept_indices(boxes, scores, None, iou_threshold, Decode(), _upright_metric(metric))
 
 
 @operator("boxes", "scores", "idxs", box_list=True)
-def batched_nms(boxes: Array, scores: Array, idxs: Array, iou_threshold: float) -> Job:
+def batched_nms(
+    boxes: Array, scores: Array, idxs: Array, iou_threshold: float, *, metric: Literal["iou", "ios"] = "iou"
+) -> Job:
     """As `nms`, but only boxes with equal `idxs` [R] suppress each other."""
     expect_shape(idxs, "R", name="idxs")
-    return _kept_indices(boxes, scores, idxs, iou_threshold, Decode())
+    return _kept_indices(boxes, scores, idxs, iou_threshold, Decode(), _upright_metric(metric))
 
 
 @operator("boxes", "scores", "idxs", box_list=True)
@@ -129,10 +134,18 @@ def nms_rotated(
     """
     choice("unit", unit, "degrees", "radians")
     to_degrees = (1.0 if unit == "degrees" else 180 / math.pi) * (-1 if flag("clockwise", clockwise) else 1)
-    return _kept_indices(boxes, scores, idxs, iou_threshold, Decode(Shape.ROTATED, angle_to_degrees=to_degrees))
+    decode = Decode(Shape.ROTATED, angle_to_degrees=to_degrees)
+    return _kept_indices(boxes, scores, idxs, iou_threshold, decode, Metric.ROTATED_IOU)
 
 
-def _kept_indices(boxes: Operand, scores: Operand, idxs: Operand | None, threshold: float, decode: Decode) -> Job:
+def _upright_metric(name: str) -> Metric:
+    choice("metric", name, *_METRICS)
+    return _METRICS[name]
+
+
+def _kept_indices(
+    boxes: Operand, scores: Operand, idxs: Operand | None, threshold: float, decode: Decode, metric: Metric
+) -> Job:
     width = 4 if decode.shape is Shape.UPRIGHT else 5
     if boxes is not None and boxes.ndim == 1 and boxes.shape[0] == 0:  # what an empty list of boxes becomes
         boxes = boxes.split(0, 0, width)
@@ -140,7 +153,7 @@ def _kept_indices(boxes: Operand, scores: Operand, idxs: Operand | None, thresho
     rows = boxes.shape[0]
     expect_shape(scores, "R", name="scores", R=rows)
     expect_floats(boxes, scores)
-    suppress = Suppress(iou_threshold=number("iou_threshold", threshold))
+    suppress = Suppress(iou_threshold=number("iou_threshold", threshold), metric=metric)
     if idxs is not None:
         expect_shape(idxs, "R", R=rows)
         suppress = suppress._replace(grouping=Grouping.LABEL, labels=idxs.view("r"))

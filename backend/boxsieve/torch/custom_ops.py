@@ -12,7 +12,7 @@ from boxsieve.core.job import Placement, output_shapes
 from boxsieve.core.operand import DTYPES_BY_NAME, Operand
 from boxsieve.ops import OPERATORS, tvm
 from boxsieve.ops.operator import Operator, freeze, run_alone
-from boxsieve.torch.schema import schema_arguments
+from boxsieve.torch.schema import schema_arguments, schema_text
 
 _LIBRARY = torch.library.Library("boxsieve", "DEF")
 # Where a parameter picks the result's type, the number of outputs tells which.
@@ -32,8 +32,7 @@ class CustomOp:
         parameters = operator.signature.parameters
         self._defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         name = f"padded_{operator.name}" if padded else operator.name
-        schema = ", ".join(f"{argument.type} {each}" for each, argument in self._arguments.items())
-        _LIBRARY.define(f"{name}({schema}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.define(f"{name}({schema_text(operator)}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # outputs carry no gradient
         torch.library.register_fake(f"boxsieve::{name}", self.empty_outputs, lib=_LIBRARY)
@@ -49,9 +48,10 @@ class CustomOp:
         return [None if given[name] is None else each.encode(given[name]) for name, each in self._arguments.items()]
 
     def _decode(self, values: tuple[Any, ...]) -> dict[str, Any]:
+        """torch leaves out the last values where they equal the schema's defaults."""
         return {
             name: None if value is None else argument.decode(value)
-            for (name, argument), value in zip(self._arguments.items(), values, strict=True)
+            for (name, argument), value in zip(self._arguments.items(), values, strict=False)
         }
 
     @torch.compiler.disable  # after a graph break, the compiler would go on to trace the engine's Python

@@ -53,6 +53,15 @@ def schema_arguments(operator: Operator[Any]) -> dict[str, Argument]:
     return {name: _argument(operator, parameter) for name, parameter in operator.signature.parameters.items()}
 
 
+def schema_text(operator: Operator[Any]) -> str:
+    """The flags and choices at the end keep their defaults, so that one more breaks no call or saved program."""
+    entries, is_at_end = [], True
+    for name, parameter in reversed([*operator.signature.parameters.items()]):
+        is_at_end = is_at_end and isinstance(parameter.default, bool | str)
+        entries.append(f"{_argument(operator, parameter).type} {name}" + f"={parameter.default!r}" * is_at_end)
+    return ", ".join(reversed(entries))
+
+
 def _argument(operator: Operator[Any], parameter: inspect.Parameter) -> Argument:
     if parameter.name in operator.tensors:
         return Argument("Tensor?" if parameter.default is None else "Tensor")

@@ -11,6 +11,7 @@ from tests.ops.reference.geometry import (
     f32,
     finite,
     greedy,
+    ios,
     iou,
     not_at_most,
     ordered,
@@ -20,19 +21,20 @@ from tests.ops.reference.geometry import (
 from tests.ops.reference.outputs import Expected, Found, as_detections, counts, pad
 
 
-def _kept_indices(boxes, shapes, scores, idxs, threshold):
-    kept = greedy(shapes, best_first(scores), above_float64(threshold), groups=idxs)
+def _kept_indices(boxes, shapes, scores, idxs, threshold, metric="iou"):
+    measure = {"iou": iou, "ios": ios}[metric]
+    kept = greedy(shapes, best_first(scores), above_float64(threshold), groups=idxs, measure=measure)
     classes = np.zeros(len(scores)) if idxs is None else idxs
     found = Found(boxes, scores, classes, np.arange(len(scores))).take(kept)
     return Expected((kept.astype(np.int64),), as_detections([found], len(scores)))
 
 
-def nms(boxes, scores, iou_threshold):
-    return _kept_indices(boxes, boxes, scores, None, iou_threshold)
+def nms(boxes, scores, iou_threshold, metric="iou"):
+    return _kept_indices(boxes, boxes, scores, None, iou_threshold, metric)
 
 
-def batched_nms(boxes, scores, idxs, iou_threshold):
-    return _kept_indices(boxes, boxes, scores, idxs, iou_threshold)
+def batched_nms(boxes, scores, idxs, iou_threshold, metric="iou"):
+    return _kept_indices(boxes, boxes, scores, idxs, iou_threshold, metric)
 
 
 def nms_rotated(boxes, scores, iou_threshold, idxs=None, *, unit, clockwise):

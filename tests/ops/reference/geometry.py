@@ -5,9 +5,17 @@ import numpy as np
 f32 = np.float32
 
 
-def upright_iou(box, others, pixel=0):
+def _upright_intersection(box, others, pixel):
     w, h = (np.minimum(box[i + 2], others[:, i + 2]) - np.maximum(box[i], others[:, i]) + f32(pixel) for i in (0, 1))
-    intersection = np.maximum(w, 0) * np.maximum(h, 0)
+    return np.maximum(w, 0) * np.maximum(h, 0)
+
+
+def ios(box, others, pixel=0):
+    return _upright_intersection(box, others, pixel) / np.minimum(_area(box, pixel), _area(others, pixel))
+
+
+def upright_iou(box, others, pixel=0):
+    intersection = _upright_intersection(box, others, pixel)
     return intersection / (_area(box, pixel) + _area(others, pixel) - intersection)
 
 
@@ -101,12 +109,12 @@ def best_first(scores, passing=True, top=None):
     return indices[np.argsort(-scores[indices], kind="stable")][:top]
 
 
-def greedy(boxes, order, suppresses, *, groups=None, pixel=0, limit=None):
+def greedy(boxes, order, suppresses, *, groups=None, pixel=0, limit=None, measure=iou):
     """Return the entries of `order` that survive."""
     kept, rest = [], order[finite(boxes[order])]
     while len(rest) and len(kept) != limit:
         best, rest = rest[0], rest[1:]
         kept.append(best)
         rivals = np.arange(len(rest)) if groups is None else np.flatnonzero(groups[rest] == groups[best])
-        rest = np.delete(rest, rivals[suppresses(iou(boxes[best], boxes.take(rest[rivals], 0), pixel))])
+        rest = np.delete(rest, rivals[suppresses(measure(boxes[best], boxes.take(rest[rivals], 0), pixel))])
     return np.array(kept, int)

@@ -55,6 +55,7 @@ struct Overlap {
   DEVICE float measure(const Box& kept, const Box& other, float ignored) const {
     if (ROTATED && metric == Metric::ROTATED_IOU) return rotated_iou(kept, other, ignored);
     const float intersection = upright_intersection(corners_of(kept), corners_of(other), pixel, min_gap);
+    if (metric == Metric::IOS) return intersection / minimum(upright_area(kept), upright_area(other));
     return over_union(intersection, upright_area(kept), upright_area(other));
   }
 
