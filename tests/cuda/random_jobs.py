@@ -13,6 +13,12 @@ from boxsieve.ops.results import scalars, vectors
 
 _ROWS = [0, 1, 5, 31, 33, 100, 255, 257, 513, 700, 1025, 2100]
 _LIMITS = [None, None, None, 0, 1, 7, 64, 256, 513, 1100]
+_ANCHORED = [j.Coding.DELTAS, j.Coding.CENTRE_DELTAS, j.Coding.CORNER_OFFSETS]
+_CODINGS = {
+    j.Shape.UPRIGHT: [j.Coding.AS_GIVEN] * 4 + [j.Coding.CENTRE_SIZE, *_ANCHORED],
+    j.Shape.ROTATED: [j.Coding.AS_GIVEN, j.Coding.DELTAS, j.Coding.ANGLE_APART],
+    j.Shape.TURNED_CORNERS: [j.Coding.AS_GIVEN],
+}
 
 
 class RandomJob:
@@ -21,21 +27,22 @@ class RandomJob:
     def __init__(self, seed):
         self.rng, self.arrays = np.random.default_rng(seed), []
         pick, chance = self.pick, self.chance
-        self.method = pick([j.Method.NONE, j.Method.SOFT_LINEAR, j.Method.SOFT_GAUSSIAN] + [j.Method.GREEDY] * 6)
-        self.soft = self.method.is_soft
+        self.method = pick([*j.Method] + [j.Method.GREEDY] * 5)
+        self.soft, self.fast = self.method.is_soft, self.method is j.Method.FAST
         self.grouping = j.Grouping.CLASS if self.soft else pick(list(j.Grouping))
         self.images = pick([0, 1, 1, 1, 2, 2, 3, 3])
         self.classes = 1 if self.grouping is j.Grouping.LABEL else pick([1, 2, 3, 11])
         self.shape = pick([j.Shape.UPRIGHT] * 4 + [j.Shape.ROTATED, j.Shape.TURNED_CORNERS])
-        upright_codings = list(j.Coding) + [j.Coding.AS_GIVEN] * 3
-        self.coding = pick([upright_codings, [j.Coding.AS_GIVEN, j.Coding.DELTAS], [j.Coding.AS_GIVEN]][self.shape])
+        self.coding = pick(_CODINGS[self.shape])
+        self.metric = pick([None, None, Metric.IOS if self.shape is j.Shape.UPRIGHT else Metric.PROB_IOU])
         self.tied, self.whole, self.broken = chance(0.4), chance(0.3), chance(0.3)
         levels = pick([1, 1, 2, 3]) if self.grouping is j.Grouping.ALL else 1
         self.rows = [pick(_ROWS[: 8 if self.soft or self.classes > 3 else None]) for _ in range(levels)]
         self.large = not self.soft and self.classes <= 3 and chance(0.3)  # so that many jobs take the wide route
         if self.large:
             self.rows[0] = pick(_ROWS[8:])
-        self.end_to_end = levels == 1 and self.grouping is not j.Grouping.LABEL and self.coding < 2 and chance(0.3)
+        may_join = levels == 1 and self.grouping is not j.Grouping.LABEL and not self.fast
+        self.end_to_end = may_join and self.coding in (j.Coding.AS_GIVEN, j.Coding.CENTRE_SIZE) and chance(0.3)
         self.by_row = levels == 1 and not self.end_to_end  # whether views by row may come
         makers = [self._level(rows) for rows in self.rows]
         parts = {"select": self._select(), "decode": self._decode(), "suppress": self._suppress()}
@@ -91,9 +98,12 @@ class RandomJob:
         size, axes = ((rows, self.classes), "rc") if self.end_to_end else ((self.images, rows, self.classes), "nrc")
         values = self.rng.uniform(-0.2, 1, size)
         scores = self._input(np.round(values * 4) / 4 if self.tied else values, axes)
-        anchored = self.coding >= j.Coding.DELTAS
+        anchored = self.coding in _ANCHORED
         centred = self.shape is j.Shape.ROTATED or self.coding in (j.Coding.CENTRE_SIZE, j.Coding.CENTRE_DELTAS)
         places = self._boxes(size, centred)
+        if self.coding is j.Coding.ANGLE_APART:
+            boxes, angles = self._input(places[..., :4], axes + "i"), self._input(places[..., 0, 4], "nr")
+            return lambda a: j.Level(rows, self.classes, scores(a), boxes(a), angles(a))
         boxes = self._input(self.rng.normal(0, 0.2, places.shape) if anchored else places, axes + "i")
         anchors = self._input(places, axes + "i", wanted=anchored)
         varied = anchored and self.shape is j.Shape.UPRIGHT and self.chance(0.4)
@@ -134,14 +144,14 @@ class RandomJob:
         values, dtype = self.rng.integers(-2, 5, size) * pick([1, 0.5]), pick([np.float32, np.int32, np.int64])
         labels = self._input(values, "nr", wanted=self.grouping is j.Grouping.LABEL, dtype=dtype)
         threshold = pick([-0.1, 0.0, 0.05, 0.25, 1 / 3, 0.5, 0.5, 0.7, 0.7, 0.9, 1.0])
-        eta = pick([1.0, 1.0, 0.5, 0.9, 0.999]) if self.grouping is j.Grouping.ALL else 1.0
-        metric = pick([None, None, Metric.IOS]) if self.shape is j.Shape.UPRIGHT else None
-        settings = (eta, pick([0.1, 0.5]), pick([-1.0, 0.001, 0.3]), metric)
+        eta = pick([1.0, 1.0, 0.5, 0.9, 0.999]) if self.grouping is j.Grouping.ALL and not self.fast else 1.0
+        settings = (eta, pick([0.1, 0.5]), pick([-1.0, 0.001, 0.3]), self.metric)
         return lambda a: j.Suppress(self.method, threshold, self.grouping, labels(a), *settings)
 
     def _rules(self):
         flags = [self.chance(0.4) for _ in range(5)]
-        rules = Rules(self.pick([ScoreTest.ABOVE, ScoreTest.AT_LEAST, *ScoreTest]), self.pick(list(IouTest)), *flags)
+        tests = [test for test in IouTest if test is not IouTest.NOT_AT_MOST or self.metric is not Metric.PROB_IOU]
+        rules = Rules(self.pick([ScoreTest.ABOVE, ScoreTest.AT_LEAST, *ScoreTest]), self.pick(tests), *flags)
         return rules._replace(ties_by_class=True) if self.soft else rules._replace(zero_iou_disables=self.chance(0.3))
 
     def _layout(self, limit):

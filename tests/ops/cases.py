@@ -19,6 +19,18 @@ def random_call(name, seed, rows=None):
     return getattr(_Calls(rng, int(rng.integers(1, 70)) if rows is None else rows), name)()
 
 
+def random_oriented_call(seed, rows=None):
+    """`yolo_nms` with `rotated`. No box is empty and no threshold 0, where rounding would decide."""
+    rng = np.random.default_rng([seed, rows or 0])
+    calls = _Calls(rng, int(rng.integers(1, 70)) if rows is None else rows)
+    calls.whole = False
+    arguments = calls.yolo_nms()
+    axis = 2 if arguments.get("objectness") else 1
+    angles = np.expand_dims(calls.spoiled(rng.uniform(-4, 4, (calls.images, calls.rows))), axis)
+    prediction = np.concatenate([arguments["prediction"], angles], axis)
+    return arguments | {"prediction": prediction, "rotated": True, "iou_thres": calls.pick(_IOUS)}
+
+
 def map_arrays(function, arguments):
     """Apply `function` to every array of a call, those of feature levels included."""
 

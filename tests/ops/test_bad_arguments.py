@@ -46,6 +46,7 @@ REFUSED = [
     ("efficient_nms", "class_agnostic", "false", TypeError, "True or False, got 'false'"),
     ("yolo_nms", "prediction", ones(1, 4, 3), ValueError, "at least one class"),
     ("yolo_nms", "classes", [2], ValueError, "from 0 to 1, got 2"),
+    ("yolo_nms", "rotated", "yes", TypeError, "True or False, got 'yes'"),
     ("yolo_nms", "max_det", 3.0, TypeError, "an integer, got 3.0"),
     ("onnx_nms", "iou_threshold", 1.5, ValueError, "from 0 to 1, got 1.5"),
     *(

@@ -93,6 +93,14 @@ def test_half_precision_and_boxes_per_class(client, load):
     assert answer["detection_classes"][0, :3].tolist() == [0, 1, 1]
 
 
+def test_oriented_boxes(client, load):
+    model = load(operator_config("oriented", "yolo_nms", {"rotated": True, "max_det": 3}))
+    rows = np.float32([[50, 50, 40, 8, 0.9, 0.5], [51, 50, 40, 8, 0.8, 0.5], [50, 50, 40, 8, 0.7, 2]])
+    answer = client.ask(model, {"prediction": rows.T[None].copy(), "output_transform": np.float32([[2, 2, 1, 0]])})
+    assert answer["detection_boxes"].tolist() == [[[101, 100, 80, 16, 0.5], [101, 100, 80, 16, 2], [0] * 5]]
+    assert client.ask(model, {"prediction": rows.T[None].copy()}, {"iou_threshold": 0.99})["num_detections"] == 3
+
+
 def test_anchors_come_from_the_config_unless_the_request_has_them(client, load):
     base = np.float32([[-20, -10, 20, 10], [-15, -15, 15, 15], [-10, -20, 10, 20]])
     model = load(operator_config("rpn", "generate_proposals", {"anchors": base, "anchor_strides": [16, 12]}))

@@ -51,6 +51,8 @@ def test_outputs_have_the_shapes_and_types_that_the_config_declares(model):
         ("efficient_nms", {"score_threshold": [0.1, 0.2, 0.3], "max_output_boxes_per_class": None}),
         ("yolo_nms", {"classes": [0, 17], "objectness": True}),
         ("yolo_nms", {"nc": 3, "conf_thres": [0.1, 0.2, 0.3], "multi_label": True}),
+        ("yolo_nms", {"rotated": True, "nc": 15}),
+        ("yolo_nms", {"rotated": True, "objectness": True, "classes": [4]}),
         ("retinanet_nms", {"rotated": True}),
         ("get_valid_counts", {"score_index": 9, "id_index": -1}),
         ("tvm_nms", {"coord_start": 0, "score_index": 4, "id_index": 5}),
@@ -121,6 +123,7 @@ def test_each_limit_is_configurable_and_inclusive(limit, needed):
     [
         ("yolo_nms", {"classes": [1]}, {"prediction": (1, 2**40, 0)}, "classes"),
         ("yolo_nms", {"nc": 1}, {"prediction": (1, 100_000, 1)}, "output_values"),
+        ("yolo_nms", {"rotated": True, "max_det": 1}, {"prediction": (1, 6, 100_000)}, "comparisons"),
         ("get_valid_counts", {}, {"data": (1, 0, 2**40)}, "output_values"),
         (
             "efficient_nms",
@@ -152,6 +155,7 @@ def test_a_request_parameter_cannot_make_soft_nms_unbounded():
     [
         ("efficient_nms", {}, {"boxes": (1, 76_725, 4), "scores": (1, 76_725, 90)}),  # EfficientDet-D1
         ("yolo_nms", {"multi_label": True}, {"prediction": (1, 84, 33_600)}),  # at 1280 x 1280
+        ("yolo_nms", {"rotated": True}, {"prediction": (1, 20, 21_504)}),  # DOTA at 1024 x 1024
         (
             "box_with_nms_limit",
             {"soft_nms_enabled": True},

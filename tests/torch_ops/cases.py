@@ -151,5 +151,6 @@ CASES = {
     "tvm_nms": Case("tvm_nms", _TVM, {"top_k": 30}),
     "tvm_nms, rows": Case("tvm_nms", _TVM, {"return_indices": False}),
     "yolo_nms": Case("yolo_nms", {"prediction": (scores, "N,4+C,R")}, {}),
+    "yolo_nms, rotated": Case("yolo_nms", {"prediction": (scores, "N,5+C,R")}, {"rotated": True}),
     "yolo_nms, extras": Case("yolo_nms", {"prediction": (scores, "N,9,R")}, {"nc": 3, "classes": [0, 2]}),
 }

@@ -57,6 +57,7 @@ class Coding(IntEnum):
     DELTAS = 2  # R-CNN deltas on anchors of the job's `Shape`, with the size delta clamped
     CENTRE_DELTAS = 3  # the same on cx, cy, w, h anchors, to corners, with no clamp
     CORNER_OFFSETS = 4  # added to the anchor, after ordering the corners of both
+    ANGLE_APART = 5  # for `Shape.ROTATED`: `boxes` has cx, cy, w, h, and `anchors` [n, r] the angle
 
 
 class Clip(IntEnum):
@@ -88,6 +89,7 @@ class Method(IntEnum):
     GREEDY = 1
     SOFT_LINEAR = 2
     SOFT_GAUSSIAN = 3
+    FAST = 4  # Fast NMS: as GREEDY, but a suppressed box still suppresses
 
     @property
     def is_soft(self) -> bool:
@@ -107,6 +109,7 @@ class Suppress(NamedTuple):
 
     Soft methods come with `Grouping.CLASS`, one level, `ties_by_class` and no `top_k` or per-class limit.
     `eta < 1` and several levels come with `Grouping.ALL`. `Grouping.LABEL` comes with one class.
+    `Method.FAST` comes with no `eta` or `rows_end_to_end`, and `Metric.PROB_IOU` with no `IouTest.NOT_AT_MOST`.
     """
 
     method: Method = Method.GREEDY

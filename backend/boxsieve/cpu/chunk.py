@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64
 
-from boxsieve.core.job import Clip, Shape
+from boxsieve.core.job import Clip, Coding, Shape
 from boxsieve.core.operand import DType
 from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.decode import (
@@ -152,7 +152,7 @@ def decode_chunk(job: Record, image: Image, info: ImageInfo, chunk: Chunk, count
     for index in range(count, padded):
         chunk.rows[index], chunk.classes[index] = chunk.rows[0], chunk.classes[0]
     upright = rule.box_shape == Shape.UPRIGHT
-    items = int64(4 if upright else 5 if rule.box_shape == Shape.ROTATED else 6)
+    items = int64(4 if upright or rule.coding == Coding.ANGLE_APART else 5 if rule.box_shape == Shape.ROTATED else 6)
     _gather(level.boxes, image, chunk, padded, int64(BOX), items)
     if level.anchors.address:
         _gather(level.anchors, image, chunk, padded, int64(ANCHOR), items)
@@ -168,5 +168,5 @@ def decode_chunk(job: Record, image: Image, info: ImageInfo, chunk: Chunk, count
             valid |= decode_upright(rule, numbers, level.variances.address != 0, info, block, output) << first
         else:
             valid |= decode_rotated(rule, numbers, info, block, output) << first
-            write_rotated_bounds(block)
+            write_rotated_bounds(job.suppress, block)
     return valid & wanted

@@ -147,7 +147,9 @@ def decode_rotated(rule: Record, numbers: Pointer, info: ImageInfo, block: Point
         box = (x1 + x2) * 0.5, (y1 + y2) * 0.5, (x2 - x1) * length, (y2 - y1) * length
         valid, angle = _all_finite(box), angle_degrees(sin, cos)
     else:
-        if rule.coding == Coding.DELTAS:
+        if rule.coding == Coding.ANGLE_APART:
+            angle = numbers[ANCHOR]
+        elif rule.coding == Coding.DELTAS:
             box = _apply_deltas(rule, numbers, False, info)
             angle = numbers[ANCHOR + 4] + angle * DEGREES_PER_RADIAN
             period = rule.angle_high - rule.angle_low

@@ -1,7 +1,7 @@
-"""Greedy NMS over one level: all groups in one order, so that it can stop at the image's limit.
+"""Greedy or Fast NMS over one level: all groups in one order, so that it can stop at the image's limit.
 
 A chunk of candidates first meets the boxes kept before it, which removes most of them. The few that remain
-are then settled one by one.
+are then settled one by one. Under Fast NMS a suppressed candidate joins the kept boxes too, but is no survivor.
 """
 
 import numpy as np
@@ -29,11 +29,11 @@ def suppress_greedily(
     """Visit sorted keys, write the survivors in that order, and return how many there are."""
     out_of_line()
     rule, layout, shape, info = job.suppress, indexing(job), geometry(job), image_info(job.decode, image.number)
-    suppressing, by_class = rule.method == Method.GREEDY, rule.grouping == Grouping.CLASS
+    suppressing, by_class = rule.method != Method.NONE, rule.grouping == Grouping.CLASS
     groups, chunk = new_groups(job, count, workspace), new_chunk(workspace)
     meetings = take(workspace, CHUNK * MOST_MEETINGS, MEETING)
     class_counts, class_limit = take_zeros(workspace, job.level.classes, np.int32), job.class_limit
-    bound, found, fullest_class = rule.bound, 0, 0
+    bound, found, fullest_class, if_fast = rule.bound, 0, 0, -int64(rule.method == Method.FAST)
     for first in range(0, count, CHUNK):
         check_deadline(workspace)
         size, closed = min(CHUNK, count - first), 0
@@ -43,16 +43,16 @@ def suppress_greedily(
         if by_class and fullest_class >= class_limit:
             for index in range(size):
                 closed |= int64(class_counts[chunk.classes[index]] >= class_limit) << index
-        remaining = decode_chunk(job, image, info, chunk, size) & ~closed
+        standing = remaining = decode_chunk(job, image, info, chunk, size) & ~closed
         prefetch_boxes(job, image, keys + (first + size), min(CHUNK, count - first - size))
         if suppressing:
             find_groups(job, image, chunk, size, groups, workspace)
-            remaining = not_suppressed(remaining, chunk.boxes, groups, meetings, bound, shape)
+            standing = not_suppressed(remaining, chunk.boxes, groups, meetings, bound, shape)
         place, members = -1, 0
-        while remaining:
+        while remaining := remaining & (standing | if_fast):
             index = lowest_bit(remaining)
             remaining &= remaining - 1
-            if class_counts[chunk.classes[index]] < class_limit:
+            if standing >> index & 1 and class_counts[chunk.classes[index]] < class_limit:
                 record_survivor(survivors + found, chunk, index, key_score(keys[first + index]), first + index)
                 class_counts[chunk.classes[index]] += 1
                 found, fullest_class = found + 1, max(fullest_class, class_counts[chunk.classes[index]])
@@ -63,9 +63,9 @@ def suppress_greedily(
                 keep(group_of(groups, index)[0], box, shape, workspace)
                 if rule.eta < 1 and bound > 0.5:  # the lower bound applies to every kept box, not only this one
                     bound *= rule.eta
-                    remaining = not_suppressed(remaining, chunk.boxes, groups, meetings, bound, shape)
+                    standing = not_suppressed(remaining, chunk.boxes, groups, meetings, bound, shape)
                 else:
                     if groups.places[index] != place:
                         place, members = int64(groups.places[index]), bits_equal(groups.places, groups.places[index])
-                    remaining &= ~suppressed_by(box, remaining & members, chunk.boxes, bound, shape)
+                    standing &= ~suppressed_by(box, standing & remaining & members, chunk.boxes, bound, shape)
     return found

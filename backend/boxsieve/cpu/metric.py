@@ -3,6 +3,7 @@
 `cuda/kernels/metric.cuh` repeats the formulas step for step. No shortcut changes a result, so those may differ.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,9 @@ from numba import float64, int64
 
 from boxsieve.core.job import Shape
 from boxsieve.core.metric import Metric
-from boxsieve.cpu.arithmetic import minimum
+from boxsieve.cpu.arithmetic import exp, maximum, minimum
 from boxsieve.cpu.compiler import compiled, inlined
-from boxsieve.cpu.lanes import WIDTH, Lanes, Mask, absolute, bits, is_nan, splat
+from boxsieve.cpu.lanes import WIDTH, Lanes, Mask, absolute, bits, is_nan, negative, splat, sqrt, where
 from boxsieve.cpu.memory import Pointer, Record
 from boxsieve.cpu.overlap import (
     X1,
@@ -20,6 +21,7 @@ from boxsieve.cpu.overlap import (
     Y1,
     Y2,
     Bounds,
+    Frame,
     block_bounds,
     block_frame,
     box_bounds,
@@ -30,6 +32,16 @@ from boxsieve.cpu.overlap import (
 )
 
 ALL_LANES = (1 << WIDTH) - 1
+_EPSILON = 1e-7  # part of ProbIoU as Ultralytics defines it
+
+
+class Gaussian(NamedTuple):
+    """The covariance of a box's points."""
+
+    xx: Lanes
+    yy: Lanes
+    xy: Lanes
+    determinant: Lanes
 
 
 class Geometry(NamedTuple):
@@ -66,11 +78,41 @@ def is_regular(w: Lanes, h: Lanes, area: Lanes, shape: Geometry) -> Mask:
 
 
 @inlined
-def write_rotated_bounds(block: Pointer) -> None:
-    """Slightly generous, so that rounding never makes these bounds cut into the box."""
+def _gaussian(box: Frame) -> Gaussian:
+    along, across = box.half_w * box.half_w / 3.0, box.half_h * box.half_h / 3.0
+    cos_squared, sin_squared = box.cos * box.cos, box.sin * box.sin
+    xx, yy = along * cos_squared + across * sin_squared, along * sin_squared + across * cos_squared
+    xy = (across - along) * box.cos * box.sin
+    return Gaussian(xx, yy, xy, maximum(0.0, xx * yy - xy * xy))
+
+
+@inlined
+def _prob_iou(first: Frame, second: Frame) -> Lanes:
+    """The Bhattacharyya coefficient exp(-distance - log(ratio) / 2) is written so that it needs no logarithm."""
+    a, b = _gaussian(first), _gaussian(second)
+    xx, yy, xy, dx, dy = a.xx + b.xx, a.yy + b.yy, a.xy + b.xy, first.x - second.x, first.y - second.y
+    determinant = xx * yy - xy * xy
+    distance = ((xx * (dy * dy) + yy * (dx * dx)) * 0.25 - xy * dx * dy * 0.5) / (determinant + _EPSILON)
+    ratio = determinant / (sqrt(a.determinant * b.determinant) * 4.0 + _EPSILON) + _EPSILON
+    coefficient = minimum(1 - _EPSILON, exp(negative(distance)) / sqrt(ratio))
+    return 1.0 - sqrt((1.0 - coefficient) + _EPSILON)
+
+
+@compiled
+def write_rotated_bounds(rule: Record, block: Pointer) -> None:
+    """Slightly generous, so that rounding never makes these bounds cut into the box or its Gaussian's reach.
+
+    A Gaussian has no bounds if it is so small that `_EPSILON` counts, or so thin or large that rounding does.
+    """
     box = block_frame(block)
-    reach_x = (box.half_w * absolute(box.cos) + box.half_h * absolute(box.sin)) * 1.001
-    reach_y = (box.half_w * absolute(box.sin) + box.half_h * absolute(box.cos)) * 1.001
+    if rule.metric == Metric.PROB_IOU:
+        xx, yy, _, determinant = _gaussian(box)
+        bounded = (determinant > 1e-4) & (determinant < 1e18) & ((xx + yy) * (xx + yy) < determinant * 1e4)
+        reach_x = where(bounded, sqrt(xx) * rule.skip_bound, math.inf)
+        reach_y = where(bounded, sqrt(yy) * rule.skip_bound, math.inf)
+    else:
+        reach_x = (box.half_w * absolute(box.cos) + box.half_h * absolute(box.sin)) * 1.001
+        reach_y = (box.half_w * absolute(box.sin) + box.half_h * absolute(box.cos)) * 1.001
     reach_x, reach_y = reach_x + absolute(box.x) * 2.0**-22, reach_y + absolute(box.y) * 2.0**-22
     block[X1], block[Y1], block[X2], block[Y2] = box.x - reach_x, box.y - reach_y, box.x + reach_x, box.y + reach_y
 
@@ -93,6 +135,9 @@ def other_overlap(block: Pointer, box: Pointer, box_is_kept: bool, ignored: np.f
     if shape.metric == Metric.IOS:
         intersection = upright_intersection(eight, one, splat(shape.pixel), splat(shape.min_gap))
         return intersection / minimum(eight.area, one.area)
+    if shape.metric == Metric.PROB_IOU:
+        meeting = (eight.x1 <= one.x2) & (one.x1 <= eight.x2) & (eight.y1 <= one.y2) & (one.y1 <= eight.y2)
+        return _prob_iou(block_frame(block), box_frame(box)) if bits(meeting) or ignored < 0 else splat(0.0)
     ceiling = intersection_ceiling(eight, one)
     most = _over_union(ceiling, eight, one)
     if bits((ceiling == 0.0) | (most <= ignored)) == ALL_LANES:

@@ -15,7 +15,7 @@ UPRIGHT_FIELDS, ROTATED_FIELDS = 5, 11
 
 
 class Bounds(NamedTuple):
-    """An upright box, or the upright box around a rotated one with the rotated one's area."""
+    """An upright box, or the upright box around all that a rotated one can reach, with the rotated one's area."""
 
     x1: Lanes
     y1: Lanes

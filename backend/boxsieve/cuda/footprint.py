@@ -80,9 +80,9 @@ class Footprint:
         top_k, class_limit = int(row["select"]["top_k"]), int(row["class_limit"])
         method = Method(row["suppress"]["method"])
         keys_per_row = min(classes, 1) if select.best_class_only else classes
-        soft = method.is_soft
+        soft, fast = method.is_soft, method is Method.FAST
         # A top-k that cuts across classes needs them in one order. Boxes then carry their class as a label.
-        split = suppress.grouping is Grouping.CLASS and top_k == rows * keys_per_row
+        split = suppress.grouping is Grouping.CLASS and top_k == rows * keys_per_row and not fast
         groups, keys_per_row = (classes, 1) if split else (1, keys_per_row)
         ranks = min(rows * keys_per_row, top_k)
         counts_classes = not split and classes > 1 and class_limit < min(rows, self.image_limit)
@@ -94,14 +94,15 @@ class Footprint:
 
         worth_wide = min(ranks, limit) > _NARROW_KEPT or ranks <= WAVE < rows * keys_per_row
         fits_wide = groups <= _WIDE_CLASSES and mask_bytes <= _WIDE_MASK_BYTES and not shares_rows
-        wide = worth_wide and fits_wide and not soft and suppress.eta >= 1
+        # No comparison of Fast NMS waits for another. It needs no mask, and its ranks stand for the kept boxes.
+        wide = fast or (worth_wide and fits_wide and not soft and suppress.eta >= 1)
         route = Route.SOFT if soft else Route.WIDE if wide else Route.NARROW
 
         all_rows = rows if shares_rows else images * rows
         all_kept = groups * min(images * kept_slots, all_rows * keys_per_row)
         values = {
             "keys": self._reserve(groups * all_rows * keys_per_row * KEY_BYTES),
-            "kept": self._reserve(all_kept * BOX_BYTES * (method is not Method.NONE)),
+            "kept": self._reserve(all_kept * BOX_BYTES * (method is not Method.NONE and not fast)),
             "ranked": self._reserve(images * groups * ranks * RANKED_BYTES * wide),
             "masks": self._reserve(mask_bytes * wide),
             "class_counts": self._reserve(images * classes * 4 * counts_classes),
@@ -125,7 +126,8 @@ class Footprint:
         self.groups += images * groups
         self.routes.add(route)
         if wide:
-            self.wide_ranks, self.wide_kept = max(self.wide_ranks, ranks), max(self.wide_kept, kept_slots)
+            self.wide_ranks = max(self.wide_ranks, ranks)
+            self.wide_kept = max(self.wide_kept, ranks if fast else kept_slots)
         usual_rows = min(rows, tiles(2 * all_rows, max(images, 1)))  # blocks loop over what the grid leaves
         blocks = tiles(usual_rows, SELECT_ROWS) if select.best_class_only else tiles(usual_rows * classes, SELECT_TILE)
         self.select_tiles = max(self.select_tiles, blocks)

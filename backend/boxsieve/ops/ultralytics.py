@@ -1,10 +1,13 @@
 """The NMS of Ultralytics' YOLO models."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from boxsieve.core.engine import Array
-from boxsieve.core.job import Coding, Decode, Field, Grouping, Job, Level, Limit, Select, Suppress
+from boxsieve.core.job import Coding, Decode, Field, Grouping, Job, Level, Limit, Method, Select, Shape, Suppress
+from boxsieve.core.metric import Metric
+from boxsieve.core.rules import Rules
 from boxsieve.ops import checks
 from boxsieve.ops.checks import expect_shape, flag, integer
 from boxsieve.ops.operator import operator
@@ -35,6 +38,7 @@ def yolo_nms(
     max_det: int = 300,
     nc: int | None = None,
     objectness: bool = False,
+    rotated: bool = False,
 ) -> Job:
     """Return detections from a YOLO head, as Ultralytics does. Never synchronises.
 
@@ -42,12 +46,17 @@ def yolo_nms(
     channels. With `objectness` it is [N,R,5+C+E], and channel 4 multiplies the scores. A box stands under
     its best class only, unless `multi_label`, and only if that is among `classes`. A score passes at
     `> conf_thres`, which may be one value per class. A kept box suppresses at `IoU > iou_thres`.
+
+    With `rotated`, one more channel comes last: the angle, in clockwise radians. It counts as neither a class nor
+    an extra, and boxes are returned as (cx, cy, w, h, angle). Any better box then suppresses, kept or not (Fast
+    NMS), at `ProbIoU > iou_thres`.
     """
-    weighted = flag("objectness", objectness)
-    pattern, axis, first_class = ("N,R,5+C+E", 2, 5) if weighted else ("N,4+C+E,R", 1, 4)
+    weighted, angles = flag("objectness", objectness), int(flag("rotated", rotated))
+    pattern, axis, first_class = ("N,R,5+C+E{}", 2, 5) if weighted else ("N,4+C+E{},R", 1, 4)
+    pattern = pattern.format("+1" * angles)
     expect_shape(prediction, pattern, name="prediction")
     checks.expect_floats(prediction)
-    rest = prediction.shape[axis] - first_class
+    rest = prediction.shape[axis] - first_class - angles
     if rest < 1:
         raise ValueError(
             f"prediction: expected shape [{pattern}] with at least one class, got {list(prediction.shape)}"
@@ -59,11 +68,18 @@ def yolo_nms(
     by_class, by_item = ("nrc", "nri") if weighted else ("ncr", "nir")
     scores, boxes = prediction.narrow(axis, first_class, count), prediction.narrow(axis, 0, 4)
     limit = integer("max_det", max_det, 1)
-    layout = detections(limit)._replace(extras=prediction.narrow(axis, first_class + count, rest - count).view(by_item))
+    extras = prediction.narrow(axis, first_class + count, rest - count)
+    layout = detections(limit, 4 + angles)._replace(extras=extras.view(by_item))
+    level = Level(prediction.shape[3 - axis], count, scores.view(by_class), boxes.view(by_item))
+    rules, decode, suppress = RULES, Decode(coding=Coding.CENTRE_SIZE), Suppress()
+    if angles:
+        level = level._replace(anchors=prediction.narrow(axis, first_class + rest, 1).view(by_item))
+        rules, decode = Rules(), Decode(Shape.ROTATED, Coding.ANGLE_APART, angle_to_degrees=-180 / math.pi)
+        suppress = Suppress(Method.FAST, metric=Metric.PROB_IOU)
     return Job(
         prediction.shape[0],
-        (Level(prediction.shape[3 - axis], count, scores.view(by_class), boxes.view(by_item)),),
-        RULES,
+        (level,),
+        rules,
         layout._replace(result=YoloDetections, outputs=(*layout.outputs, vectors(Field.EXTRAS, rest - count))),
         select=Select(
             checks.class_thresholds("conf_thres", conf_thres, count, 0, 1),
@@ -71,8 +87,8 @@ def yolo_nms(
             best_class_only=not flag("multi_label", multi_label),
             row_weights=prediction.narrow(axis, 4, 1).view(by_item) if weighted else None,
         ),
-        decode=Decode(coding=Coding.CENTRE_SIZE),
-        suppress=Suppress(
+        decode=decode,
+        suppress=suppress._replace(
             iou_threshold=checks.number("iou_thres", iou_thres, 0, 1),
             grouping=Grouping.ALL if flag("agnostic", agnostic) else Grouping.CLASS,
         ),

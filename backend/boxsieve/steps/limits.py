@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from boxsieve.core.job import Grouping, Job, Layout, Method, Placement, Shape, output_shapes
+from boxsieve.core.job import Grouping, Job, Layout, Method, Placement, output_shapes
+from boxsieve.core.metric import Metric
 from boxsieve.steps.model_config import ModelConfig
 
 # Work is counted in comparisons of two upright boxes. These are the other steps' measured costs in that unit.
 _SORTING_COST = 100  # to select, sort and decode one candidate
 _SOFT_COST = 6
-_ROTATED_COST = 24
+_METRIC_COSTS = {Metric.IOU: 1, Metric.IOS: 2, Metric.PROB_IOU: 8, Metric.ROTATED_IOU: 24}
 SECONDS = 10.0  # of one call of the CPU engine
 
 
@@ -80,13 +81,15 @@ def worst_case_comparisons(job: Job, layout: Layout) -> int:
     """Bound the work of one image, whatever its values: each candidate meets each kept box."""
     select, suppress, limit = job.select, job.suppress, job.limit
     soft, comparisons = suppress.method.is_soft, 0
-    cost = _ROTATED_COST if job.decode.shape is not Shape.UPRIGHT else _SOFT_COST if soft else 1
+    cost = max(_METRIC_COSTS[job.metric], _SOFT_COST * soft)
     for level in job.levels:
         candidates = _least(level.rows * (1 if select.best_class_only else level.classes), select.top_k)
         if suppress.method is Method.NONE or layout.placement is Placement.EVERY_BOX:
             kept = 0
         elif soft and np.min(select.threshold or 0) < 0:
             kept = level.rows  # decay raises negative scores, so soft-NMS cannot stop at the limit
+        elif suppress.method is Method.FAST:  # every better box suppresses: on average, half of a group
+            kept = (level.rows if suppress.grouping is Grouping.CLASS else candidates) // 2
         elif suppress.grouping is Grouping.CLASS:
             kept = _least(level.rows, limit.per_image, limit.per_class)
         elif limit.per_class is not None and limit.per_class < layout.capacity:

@@ -71,7 +71,8 @@ def _roi_head_sample(keywords: Keywords) -> dict[str, int]:
 
 def _yolo_sample(keywords: Keywords) -> dict[str, int]:
     classes = keywords["nc"] or _classes(keywords["conf_thres"], max(keywords["classes"] or [0]) + 1)
-    return {"X": 2, "Y": 5 + classes} if keywords["objectness"] else {"X": 4 + classes, "Y": 2}
+    channels = 4 + classes + keywords["rotated"]
+    return {"X": 2, "Y": channels + 1} if keywords["objectness"] else {"X": channels, "Y": 2}
 
 
 def _tvm_sample(keywords: Keywords) -> dict[str, int]:
@@ -129,7 +130,10 @@ SERVED = {
     ),
     "yolo_nms": Served(
         (Tensor("prediction", ("X", "Y")), *_TO_PHOTO),
-        lambda keywords: (*_detections(keywords["max_det"]), Tensor("detection_extras", (keywords["max_det"], "E"))),
+        lambda keywords: (
+            *_detections(keywords["max_det"], keywords["rotated"]),
+            Tensor("detection_extras", (keywords["max_det"], "E")),
+        ),
         "max_det",
         _yolo_sample,
     ),

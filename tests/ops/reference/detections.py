@@ -9,6 +9,7 @@ from tests.ops.reference.geometry import (
     best_first,
     corners,
     f32,
+    fast,
     finite,
     greedy,
     ios,
@@ -187,20 +188,25 @@ def yolo_nms(
     max_det=300,
     nc=None,
     objectness=False,
+    rotated=False,
 ):
     images, extras = [], []
     for rows in prediction if objectness else prediction.transpose(0, 2, 1):
-        channels = rows[:, 5:] if objectness else rows[:, 4:]
+        channels = rows[:, 5 if objectness else 4 : -1 if rotated else None]
         scores, rest = np.split(channels, [nc or channels.shape[1]], 1)
         scores = scores * rows[:, 4:5] if objectness else scores
-        pairs = _pairs(corners(rows[:, None, :4]), scores)
+        pairs = _pairs(rows[:, None, [0, 1, 2, 3, -1]] if rotated else corners(rows[:, None, :4]), scores)
         passing = pairs.scores > np.broadcast_to(f32(conf_thres), scores.shape[1])[pairs.classes]
         if not multi_label:
             passing &= pairs.classes == np.where(np.isnan(scores), -np.inf, scores).argmax(1)[pairs.rows]
         if classes is not None:
             passing &= np.isin(pairs.classes, classes)
         order, groups = best_first(pairs.scores, passing), None if agnostic else pairs.classes
-        images.append(pairs.take(greedy(pairs.boxes, order, above_float64(iou_thres), groups=groups, limit=max_det)))
+        if rotated:
+            kept = fast(pairs.boxes, order, iou_thres, groups=groups, limit=max_det)
+        else:
+            kept = greedy(pairs.boxes, order, above_float64(iou_thres), groups=groups, limit=max_det)
+        images.append(pairs.take(kept))
         extras.append(rest[images[-1].rows])
     outputs = *as_detections(images, max_det), pad(extras, max_det)
     return Expected(outputs, outputs)

@@ -83,6 +83,22 @@ def iou(box, others, pixel=0):
     return polygon_iou(box, others) if others.ndim == 3 else upright_iou(box, others, pixel)
 
 
+def _covariances(boxes):
+    sin, cos = np.sin(boxes[:, 4]), np.cos(boxes[:, 4])
+    turns = np.stack([cos, -sin, sin, cos], 1).reshape(-1, 2, 2)
+    return turns * (boxes[:, None, 2:4] ** 2 / 12) @ turns.transpose(0, 2, 1)
+
+
+def prob_iou(box, others):
+    """Of (cx, cy, w, h, clockwise radians), in float64. For boxes so large that Ultralytics' epsilons do not count."""
+    box, others = box[None].astype(float), others.astype(float)
+    own, theirs, offsets = _covariances(box), _covariances(others), (others - box)[:, :2, None]
+    mean, det = (own + theirs) / 2, np.linalg.det
+    distance = (offsets * np.linalg.solve(mean, offsets)).sum((1, 2)) / 8
+    distance += np.log(det(mean) / np.sqrt(det(own) * det(theirs))) / 2
+    return 1 - np.sqrt(np.maximum(1 - np.exp(-distance), 0))
+
+
 def above(threshold):
     return lambda overlap: overlap > f32(threshold)
 
@@ -107,6 +123,16 @@ def best_first(scores, passing=True, top=None):
     """Indices by descending score, then ascending index."""
     indices = np.flatnonzero(passing & ~np.isnan(scores))
     return indices[np.argsort(-scores[indices], kind="stable")][:top]
+
+
+def fast(boxes, order, threshold, *, groups=None, limit=None):
+    """Return the entries of `order` that no earlier entry overlaps by a ProbIoU above the threshold."""
+    kept, order = [], order[finite(boxes[order])]
+    for rank, index in enumerate(order):
+        better = order[:rank] if groups is None else order[:rank][groups[order[:rank]] == groups[index]]
+        if len(kept) != limit and not (prob_iou(boxes[index], boxes[better]) > threshold).any():
+            kept.append(index)
+    return np.array(kept, int)
 
 
 def greedy(boxes, order, suppresses, *, groups=None, pixel=0, limit=None, measure=iou):

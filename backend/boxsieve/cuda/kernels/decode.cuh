@@ -147,7 +147,8 @@ DEVICE Decoded decode_rotated(const Row& row, const Site& site, Pair pair, Image
   Numbers numbers = read_numbers(row, site, pair);
   numbers.has_variances = false;
   Centred box = as_centred(numbers.box);
-  float angle = read_float(boxes, offset_of(boxes, site, pair, 4));
+  float angle =
+      rule.coding == Coding::ANGLE_APART ? numbers.anchor.x1 : read_float(boxes, offset_of(boxes, site, pair, 4));
   Direction unit;
   bool finite;
   if (rule.box_shape == Shape::TURNED_CORNERS) {

@@ -3,6 +3,21 @@
 
 #include "overlap.cuh"
 
+constexpr float PROB_IOU_EPSILON = 1e-7f;
+
+// The covariance of a box's points.
+struct Gaussian {
+  float xx, yy, xy, determinant;
+};
+
+DEVICE Gaussian gaussian_of(Frame box) {
+  const float along = box.half_w * box.half_w / 3.0f, across = box.half_h * box.half_h / 3.0f;
+  const float cos_squared = box.cos * box.cos, sin_squared = box.sin * box.sin;
+  const float xx = along * cos_squared + across * sin_squared, yy = along * sin_squared + across * cos_squared;
+  const float xy = (across - along) * box.cos * box.sin;
+  return {xx, yy, xy, maximum(0.0f, xx * yy - xy * xy)};
+}
+
 // The lowest that the IoU bound gets.
 DEVICE float lowest_bound(const Suppress& rule) {
   return rule.eta < 1.0f ? minimum(rule.bound, 0.5f * rule.eta) : rule.bound;
@@ -10,13 +25,19 @@ DEVICE float lowest_bound(const Suppress& rule) {
 
 // Upright boxes that have a share t of the longer side in common still meet when each gives up t / 2 of its size at
 // either end; a little less leaves room for rounding. The argument fails for a bound below 0 and for sizes near 0 or
-// overflow, and such boxes reach everywhere.
+// overflow, and such boxes reach everywhere. So does a Gaussian that is tiny, huge or very thin.
 template <bool ROTATED>
 DEVICE Rectangle reach_of(const Row& row, const Box& box) {
   const Rectangle everywhere{-infinity(), -infinity(), infinity(), infinity()};
   if (!(lowest_bound(row.suppress) >= 0.0f)) return everywhere;
   if (ROTATED && row.suppress.metric == Metric::ROTATED_IOU) {
     return rotated_area(box) > 0.0f && rotated_area(box) < 1e30f ? bounds_of(frame_of(box)) : everywhere;
+  }
+  if (ROTATED && row.suppress.metric == Metric::PROB_IOU) {
+    const Gaussian spread = gaussian_of(frame_of(box));
+    const float trace = spread.xx + spread.yy, determinant = spread.determinant, deviations = row.suppress.skip_bound;
+    if (!(determinant > 1e-4f && determinant < 1e18f && trace * trace < determinant * 1e4f)) return everywhere;
+    return about_centre(frame_of(box), sqrtf(spread.xx) * deviations, sqrtf(spread.yy) * deviations);
   }
   const Rectangle given = corners_of(box);
   const float pixel = row.decode.pixel, w = (given.x2 - given.x1) + pixel, h = (given.y2 - given.y1) + pixel;
@@ -37,6 +58,17 @@ DEVICE float rotated_iou(const Box& kept, const Box& other, float ignored) {
   return over_union(intersection, rotated_area(kept), rotated_area(other));
 }
 
+// One copy serves every caller.
+inline __device__ __noinline__ float rotated_prob_iou(Frame first, Frame second) {
+  const Gaussian a = gaussian_of(first), b = gaussian_of(second);
+  const float xx = a.xx + b.xx, yy = a.yy + b.yy, xy = a.xy + b.xy, dx = first.x - second.x, dy = first.y - second.y;
+  const float determinant = xx * yy - xy * xy, epsilon = PROB_IOU_EPSILON;
+  const float distance = ((xx * (dy * dy) + yy * (dx * dx)) * 0.25f - xy * dx * dy * 0.5f) / (determinant + epsilon);
+  const float ratio = determinant / (sqrtf(a.determinant * b.determinant) * 4.0f + epsilon) + epsilon;
+  const float coefficient = minimum(1.0f - epsilon, exponential(-distance) / sqrtf(ratio));
+  return 1.0f - sqrtf((1.0f - coefficient) + epsilon);
+}
+
 // A row's rules for comparing two boxes, small enough for registers.
 template <bool ROTATED>
 struct Overlap {
@@ -54,6 +86,7 @@ struct Overlap {
   // A rotated pair that cannot exceed `ignored` gets some value up to that.
   DEVICE float measure(const Box& kept, const Box& other, float ignored) const {
     if (ROTATED && metric == Metric::ROTATED_IOU) return rotated_iou(kept, other, ignored);
+    if (ROTATED && metric == Metric::PROB_IOU) return rotated_prob_iou(frame_of(kept), frame_of(other));
     const float intersection = upright_intersection(corners_of(kept), corners_of(other), pixel, min_gap);
     if (metric == Metric::IOS) return intersection / minimum(upright_area(kept), upright_area(other));
     return over_union(intersection, upright_area(kept), upright_area(other));

@@ -18,10 +18,14 @@ DEVICE Frame frame_of(const Box& box) {
   return {values[0], values[1], fabsf(values[2]) * 0.5f, fabsf(values[3]) * 0.5f, values[4], values[5]};
 }
 
-DEVICE Rectangle bounds_of(Frame box) {
-  const float x = (box.half_w * fabsf(box.cos) + box.half_h * fabsf(box.sin)) * 1.001f + fabsf(box.x) * 0x1p-22f;
-  const float y = (box.half_w * fabsf(box.sin) + box.half_h * fabsf(box.cos)) * 1.001f + fabsf(box.y) * 0x1p-22f;
+DEVICE Rectangle about_centre(Frame box, float reach_x, float reach_y) {
+  const float x = reach_x + fabsf(box.x) * 0x1p-22f, y = reach_y + fabsf(box.y) * 0x1p-22f;
   return {box.x - x, box.y - y, box.x + x, box.y + y};
+}
+
+DEVICE Rectangle bounds_of(Frame box) {
+  return about_centre(box, (box.half_w * fabsf(box.cos) + box.half_h * fabsf(box.sin)) * 1.001f,
+                      (box.half_w * fabsf(box.sin) + box.half_h * fabsf(box.cos)) * 1.001f);
 }
 
 DEVICE float upright_intersection(Rectangle a, Rectangle b, float pixel, float min_gap) {

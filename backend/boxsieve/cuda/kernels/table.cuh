@@ -5,10 +5,10 @@
 
 enum class DType : int { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT32, INT64 };
 enum class Shape : u8 { UPRIGHT, ROTATED, TURNED_CORNERS };
-enum class Coding : u8 { AS_GIVEN, CENTRE_SIZE, DELTAS, CENTRE_DELTAS, CORNER_OFFSETS };
+enum class Coding : u8 { AS_GIVEN, CENTRE_SIZE, DELTAS, CENTRE_DELTAS, CORNER_OFFSETS, ANGLE_APART };
 enum class Clip : u8 { NONE, EXACT, TRUNCATED, UNSCALED };
-enum class Method : u8 { NONE, GREEDY, SOFT_LINEAR, SOFT_GAUSSIAN };
-enum class Metric : u8 { IOU, ROTATED_IOU, IOS };
+enum class Method : u8 { NONE, GREEDY, SOFT_LINEAR, SOFT_GAUSSIAN, FAST };
+enum class Metric : u8 { IOU, ROTATED_IOU, IOS, PROB_IOU };
 enum class Grouping : u8 { ALL, CLASS, LABEL };
 enum class Field : int { SCORE, BOX, ROW, CLASS, IMAGE, LABEL, EXTRAS, COUNT, CLASS_COUNTS, TOTAL };
 enum class Placement : u8 { PADDED, AT_RANK, PACKED, TRIMMED, EVERY_BOX };

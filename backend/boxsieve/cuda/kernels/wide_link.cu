@@ -1,5 +1,6 @@
 // The wide route, step 2, once per wave. A block compares one strip of the wave with one strip of earlier boxes:
 // of the same wave, or of those that earlier waves kept. A thread owns one box, and finds all that would suppress it.
+// Under Fast NMS every earlier box suppresses, kept or not, so any that is found drops the box at once.
 
 #include "greedy.cuh"
 #include "reach.cuh"
@@ -20,8 +21,9 @@ DEVICE void link_wave(const Work& work) {
   const Group& group = work.groups[blockIdx.x];
   if (group.route != Route::WIDE) return;
   const Row& row = *group.site.row;
-  const int ranks = ranks_in_wave(group, work.first_rank), kept = group.progress.kept;
-  if (ranks <= 0 || row.suppress.method != Method::GREEDY) return;
+  const bool fast = row.suppress.method == Method::FAST;
+  const int ranks = ranks_in_wave(group, work.first_rank), kept = fast ? work.first_rank : group.progress.kept;
+  if (ranks <= 0 || row.suppress.method == Method::NONE) return;
 
   const Overlap<ROTATED> overlap(row);
   Ranked* const wave = group.ranked + work.first_rank;
@@ -33,7 +35,10 @@ DEVICE void link_wave(const Work& work) {
     const int rank = strip * STRIP + thread_index(), other = other_strip * STRIP + thread_index();
     const Box nothing{no_reach(), {}, 0};
     const Box box = rank < ranks ? wave[rank].box : nothing;
-    const Box staged = other >= (in_wave ? ranks : kept) ? nothing : in_wave ? wave[other].box : group.kept[other];
+    const Box staged = other >= (in_wave ? ranks : kept) ? nothing
+                       : in_wave                         ? wave[other].box
+                       : fast                            ? group.ranked[other].box
+                                                         : group.kept[other];
     __syncthreads();
     others[thread_index()] = staged;
     __syncthreads();
@@ -46,7 +51,7 @@ DEVICE void link_wave(const Work& work) {
       const u32 word = suppressors_among(overlap, others + start, bits_below(earlier - start), box);
       if (word) set_register(found.words, start / WARP, word), any = true;
     }
-    if (any && in_wave) {  // most of the mask is zero, and is neither written nor read
+    if (any && in_wave && !fast) {  // most of the mask is zero, and is neither written nor read
       group.masks[task * STRIP + thread_index()] = found;
       atomicOr(&wave[rank].links, 1ull << other_strip);
     } else if (any) {

@@ -32,7 +32,7 @@ struct Ranked {
   Box box;
   Key key;
   u64 links;    // a bit for each strip of its wave that holds a box which would suppress it
-  u32 dropped;  // by decoding, or by a box that an earlier wave kept
+  u32 dropped;  // by decoding, by a box that an earlier wave kept, or by Fast NMS
 };
 
 // A bit for each box of a strip.
