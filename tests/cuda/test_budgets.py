@@ -169,14 +169,14 @@ def barriers_of(kernel, device, boxes, limit):
 
 
 def test_the_narrow_route_stops_at_the_limit(emulated):
-    (reached,) = barriers_of("narrow_upright", emulated, disjoint_boxes(30_000), 100)
-    (never_reached,) = barriers_of("narrow_upright", emulated, disjoint_boxes(1).repeat(30_000, 0), 100)
+    (reached,) = barriers_of("narrow_plain", emulated, disjoint_boxes(30_000), 100)
+    (never_reached,) = barriers_of("narrow_plain", emulated, disjoint_boxes(1).repeat(30_000, 0), 100)
     assert reached < never_reached / 50
 
 
 def test_the_wide_route_stops_at_the_limit(emulated):
     boxes = disjoint_boxes(2 * WAVE + 1)
-    assert [work > 0 for work in barriers_of("wide_link_upright", emulated, boxes, 600)] == [True, False, False]
+    assert [work > 0 for work in barriers_of("wide_link_plain", emulated, boxes, 600)] == [True, False, False]
     early, late = (barriers_of("wide_settle", emulated, boxes, limit)[0] for limit in (600, WAVE))
     assert early < late / 10
 

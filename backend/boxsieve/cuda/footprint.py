@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from boxsieve.core.job import Grouping, Method, Placement, Shape
+from boxsieve.core.job import Grouping, Method, Placement
+from boxsieve.core.metric import Metric
 from boxsieve.core.plan import Plan
 
 STRIP = 256  # ranks on each side of a square of the wide route's mask
@@ -55,7 +56,7 @@ class Footprint:
     def __init__(self, plan: Plan) -> None:
         job, layout = plan.job, plan.layout
         self.images, self.levels = job.images, len(job.levels)
-        self.rotated = job.decode.shape is not Shape.UPRIGHT
+        self.is_plain = job.metric is Metric.IOU and job.suppress.method is not Method.FAST
         self.routes: set[Route] = set()
         self.scratch_bytes = self.groups = self.select_tiles = self.wide_ranks = self.wide_kept = 0
         self.image_limit = int(plan.rows["image_limit"][0])

@@ -17,14 +17,14 @@ from boxsieve.cuda.footprint import DECODE_TILE, SHARE, STRIP, WAVE, Footprint, 
 THREADS = {
     "set_up": 256,
     "select_candidates": 256,
-    "narrow_upright": 256,
-    "narrow_rotated": 256,
+    "narrow_plain": 256,
+    "narrow_general": 256,
     "wide_sort": 1024,
-    "wide_link_upright": STRIP,
-    "wide_link_rotated": STRIP,
+    "wide_link_plain": STRIP,
+    "wide_link_general": STRIP,
     "wide_settle": 512,
-    "soft_upright": 256,
-    "soft_rotated": 256,
+    "soft_plain": 256,
+    "soft_general": 256,
     "pack_outputs": 512,
     "decode_every_box": DECODE_TILE,
     "copy_strided": 256,
@@ -84,19 +84,19 @@ class Schedule:
 
 def _search(footprints: Sequence[Footprint], segments: int, groups: int) -> list[Step]:
     routes = set().union(*[each.routes for each in footprints])
-    shape = "rotated" if any(each.rotated for each in footprints) else "upright"
+    variant = "plain" if all(each.is_plain for each in footprints) else "general"
     steps = [(spread("select_candidates", segments, max(each.select_tiles for each in footprints)), 0)]
     if Route.NARROW in routes:
-        steps.append((spread(f"narrow_{shape}", groups, 1), 0))
+        steps.append((spread(f"narrow_{variant}", groups, 1), 0))
     if Route.SOFT in routes:
-        steps.append((spread(f"soft_{shape}", groups, 1), 0))
+        steps.append((spread(f"soft_{variant}", groups, 1), 0))
     if Route.WIDE in routes:
         ranks, kept = max(each.wide_ranks for each in footprints), max(each.wide_kept for each in footprints)
         steps.append((spread("wide_sort", groups, tiles(ranks, THREADS["wide_sort"])), 0))
         for first in range(0, ranks, WAVE):
             strips = tiles(min(ranks - first, WAVE), STRIP)
             squares = triangle(strips) + strips * tiles(min(first, kept), STRIP)
-            steps.append((spread(f"wide_link_{shape}", groups, squares), first))
+            steps.append((spread(f"wide_link_{variant}", groups, squares), first))
             steps.append((spread("wide_settle", groups, 1), first))
     return steps
 

@@ -177,10 +177,10 @@ DEVICE Decoded decode_rotated(const Row& row, const Site& site, Pair pair, Image
           {box.x, box.y, box.w, box.h, unit.sin, unit.cos}};
 }
 
-// Kernels with ROTATED serve both shapes. The others are spared its code and registers.
-template <bool ROTATED>
+// GENERAL kernels serve every shape, metric and method. The plain ones are spared that code and its registers.
+template <bool GENERAL>
 DEVICE Decoded decode(const Row& row, const Site& site, Pair pair, ImageInfo info) {
   if (!row.level.boxes.address) return {true, {}, {}};
-  if (ROTATED && row.decode.box_shape != Shape::UPRIGHT) return decode_rotated(row, site, pair, info);
+  if (GENERAL && row.decode.box_shape != Shape::UPRIGHT) return decode_rotated(row, site, pair, info);
   return decode_upright(row, site, pair, info);
 }

@@ -26,14 +26,14 @@ DEVICE float lowest_bound(const Suppress& rule) {
 // Upright boxes that have a share t of the longer side in common still meet when each gives up t / 2 of its size at
 // either end; a little less leaves room for rounding. The argument fails for a bound below 0 and for sizes near 0 or
 // overflow, and such boxes reach everywhere. So does a Gaussian that is tiny, huge or very thin.
-template <bool ROTATED>
+template <bool GENERAL>
 DEVICE Rectangle reach_of(const Row& row, const Box& box) {
   const Rectangle everywhere{-infinity(), -infinity(), infinity(), infinity()};
   if (!(lowest_bound(row.suppress) >= 0.0f)) return everywhere;
-  if (ROTATED && row.suppress.metric == Metric::ROTATED_IOU) {
+  if (GENERAL && row.suppress.metric == Metric::ROTATED_IOU) {
     return rotated_area(box) > 0.0f && rotated_area(box) < 1e30f ? bounds_of(frame_of(box)) : everywhere;
   }
-  if (ROTATED && row.suppress.metric == Metric::PROB_IOU) {
+  if (GENERAL && row.suppress.metric == Metric::PROB_IOU) {
     const Gaussian spread = gaussian_of(frame_of(box));
     const float trace = spread.xx + spread.yy, determinant = spread.determinant, deviations = row.suppress.skip_bound;
     if (!(determinant > 1e-4f && determinant < 1e18f && trace * trace < determinant * 1e4f)) return everywhere;
@@ -70,7 +70,7 @@ inline __device__ __noinline__ float rotated_prob_iou(Frame first, Frame second)
 }
 
 // A row's rules for comparing two boxes, small enough for registers.
-template <bool ROTATED>
+template <bool GENERAL>
 struct Overlap {
   float pixel, min_gap, bound;
   bool nan_suppresses;
@@ -85,10 +85,10 @@ struct Overlap {
 
   // A rotated pair that cannot exceed `ignored` gets some value up to that.
   DEVICE float measure(const Box& kept, const Box& other, float ignored) const {
-    if (ROTATED && metric == Metric::ROTATED_IOU) return rotated_iou(kept, other, ignored);
-    if (ROTATED && metric == Metric::PROB_IOU) return rotated_prob_iou(frame_of(kept), frame_of(other));
+    if (GENERAL && metric == Metric::ROTATED_IOU) return rotated_iou(kept, other, ignored);
+    if (GENERAL && metric == Metric::PROB_IOU) return rotated_prob_iou(frame_of(kept), frame_of(other));
     const float intersection = upright_intersection(corners_of(kept), corners_of(other), pixel, min_gap);
-    if (metric == Metric::IOS) return intersection / minimum(upright_area(kept), upright_area(other));
+    if (GENERAL && metric == Metric::IOS) return intersection / minimum(upright_area(kept), upright_area(other));
     return over_union(intersection, upright_area(kept), upright_area(other));
   }
 

@@ -28,8 +28,8 @@ DEVICE void visit_kept(const Group& group, int kept, Box* tile, const Box& box, 
   }
 }
 
-template <bool ROTATED>
-DEVICE bool keep_together(const Group& group, Overlap<ROTATED> overlap, int kept, Box* tile, const Box& box,
+template <bool GENERAL>
+DEVICE bool keep_together(const Group& group, Overlap<GENERAL> overlap, int kept, Box* tile, const Box& box,
                           bool open) {
   visit_kept(group, kept, tile, box, open, [&](const Box& other) { return open = !overlap.suppresses(other, box); });
   tile[thread_index()] = box;
@@ -44,8 +44,8 @@ DEVICE bool keep_together(const Group& group, Overlap<ROTATED> overlap, int kept
 
 // While each kept box lowers the bound, boxes are kept one at a time. A candidate meets all kept boxes with the
 // bound of its own turn, so it carries its highest IoU so far.
-template <bool ROTATED>
-DEVICE bool keep_in_turn(const Group& group, const Row& row, Overlap<ROTATED>& overlap, int kept, Box* tile,
+template <bool GENERAL>
+DEVICE bool keep_in_turn(const Group& group, const Row& row, Overlap<GENERAL>& overlap, int kept, Box* tile,
                          const Box& box, bool open) {
   const float ignored = lowest_bound(row.suppress);
   float highest = -infinity();
@@ -66,7 +66,7 @@ DEVICE bool keep_in_turn(const Group& group, const Row& row, Overlap<ROTATED>& o
   }
 }
 
-template <bool ROTATED>
+template <bool GENERAL>
 DEVICE void suppress_group(const Work& work) {
   __shared__ Group group;
   __shared__ Box tile[NARROW_THREADS];
@@ -77,7 +77,7 @@ DEVICE void suppress_group(const Work& work) {
   count_selected(group, row);
 
   const int ranks = ranks_of(group);
-  Overlap<ROTATED> overlap(row);
+  Overlap<GENERAL> overlap(row);
   Progress progress{0, 0};
   SortedRun run{nullptr, 0};
   for (int first = 0; first < ranks && progress.admitted < group.limit;) {
@@ -88,7 +88,7 @@ DEVICE void suppress_group(const Work& work) {
     const int count = min(min(run.count, ranks - first), NARROW_THREADS);
     const Key key = thread_index() < count ? run.keys[thread_index()] : NO_KEY;
     Box box{no_reach(), {}, 0};
-    bool kept = key != NO_KEY && load_box<ROTATED>(row, group.site, key, box);
+    bool kept = key != NO_KEY && load_box<GENERAL>(row, group.site, key, box);
     if (row.suppress.method == Method::GREEDY) {
       const bool bound_moves = row.suppress.eta < 1.0f && overlap.bound > 0.5f;
       kept = bound_moves ? keep_in_turn(group, row, overlap, progress.kept, tile, box, kept)
@@ -102,10 +102,10 @@ DEVICE void suppress_group(const Work& work) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(NARROW_THREADS, 2) narrow_upright(const Work work) {
+extern "C" __global__ void __launch_bounds__(NARROW_THREADS, 2) narrow_plain(const Work work) {
   suppress_group<false>(work);
 }
 
-extern "C" __global__ void __launch_bounds__(NARROW_THREADS, 2) narrow_rotated(const Work work) {
+extern "C" __global__ void __launch_bounds__(NARROW_THREADS, 2) narrow_general(const Work work) {
   suppress_group<true>(work);
 }

@@ -16,14 +16,14 @@ DEVICE i64 label_of(const Row& row, const Site& site, Pair pair) {
 }
 
 // Returns false if decoding drops the candidate, whose box then reaches nothing.
-template <bool ROTATED>
+template <bool GENERAL>
 DEVICE bool load_box(const Row& row, const Site& site, Key key, Box& box) {
   const Pair pair = pair_of(row, site, key);
   box.label = label_of(row, site, pair);
-  const Decoded decoded = decode<ROTATED>(row, site, pair, image_info(row.decode, site.image));
+  const Decoded decoded = decode<GENERAL>(row, site, pair, image_info(row.decode, site.image));
 #pragma unroll
   for (int i = 0; i < 6; ++i) box.values[i] = decoded.values[i];
-  box.reach = decoded.valid ? reach_of<ROTATED>(row, box) : no_reach();
+  box.reach = decoded.valid ? reach_of<GENERAL>(row, box) : no_reach();
   return decoded.valid;
 }
 

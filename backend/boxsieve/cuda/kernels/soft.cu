@@ -26,14 +26,14 @@ struct Offer {
   }
 };
 
-template <bool ROTATED>
-DEVICE float decayed(const Suppress& rule, Overlap<ROTATED> overlap, const Box& pick, const Box& box, float score) {
+template <bool GENERAL>
+DEVICE float decayed(const Suppress& rule, Overlap<GENERAL> overlap, const Box& pick, const Box& box, float score) {
   const float iou = overlap.measure(pick, box, -infinity());
   if (rule.method == Method::SOFT_LINEAR) return iou > rule.bound ? score * (1.0f - iou) : score;
   return iou == 0.0f ? score : score * exponential(-(iou * iou) / rule.sigma);
 }
 
-template <bool ROTATED>
+template <bool GENERAL>
 DEVICE void suppress_softly(const Work& work) {
   __shared__ Group group;
   __shared__ Box pick;
@@ -49,14 +49,14 @@ DEVICE void suppress_softly(const Work& work) {
   for (int i = thread_index(); i < group.candidates; i += SOFT_THREADS) {
     const Key key = group.keys[i];
     Box box;
-    const bool valid = load_box<ROTATED>(row, group.site, key, box);
+    const bool valid = load_box<GENERAL>(row, group.site, key, box);
     box.label = pair_of(row, group.site, key).row;  // the group is one class, so the field is free
     group.kept[i] = box;
     entries[i] = valid ? make_entry(score_of(key), u32(box.label)) : NO_KEY;
     if (valid) offer.consider(i, score_of(key), u32(box.label));
   }
 
-  const Overlap<ROTATED> overlap(row);
+  const Overlap<GENERAL> overlap(row);
   // Scores that are not negative only fall, so picks beyond the limit cannot be among the image's best.
   const bool may_rise = 0.0f > row.select.floor;
   int picked = 0;
@@ -90,10 +90,10 @@ DEVICE void suppress_softly(const Work& work) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(SOFT_THREADS) soft_upright(const Work work) {
+extern "C" __global__ void __launch_bounds__(SOFT_THREADS) soft_plain(const Work work) {
   suppress_softly<false>(work);
 }
 
-extern "C" __global__ void __launch_bounds__(SOFT_THREADS) soft_rotated(const Work work) {
+extern "C" __global__ void __launch_bounds__(SOFT_THREADS) soft_general(const Work work) {
   suppress_softly<true>(work);
 }

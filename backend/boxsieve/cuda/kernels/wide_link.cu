@@ -6,8 +6,8 @@
 #include "reach.cuh"
 #include "waves.cuh"
 
-template <bool ROTATED>
-DEVICE u32 suppressors_among(Overlap<ROTATED> overlap, const Box* others, u32 wanted, const Box& box) {
+template <bool GENERAL>
+DEVICE u32 suppressors_among(Overlap<GENERAL> overlap, const Box* others, u32 wanted, const Box& box) {
   u32 found = 0;
   for (u32 hits = reached_among(box.reach, others) & wanted; hits; hits &= hits - 1) {
     if (overlap.suppresses(others[lowest_bit(hits)], box)) found |= hits & -hits;
@@ -15,17 +15,17 @@ DEVICE u32 suppressors_among(Overlap<ROTATED> overlap, const Box* others, u32 wa
   return found;
 }
 
-template <bool ROTATED>
+template <bool GENERAL>
 DEVICE void link_wave(const Work& work) {
   __shared__ Box others[STRIP];
   const Group& group = work.groups[blockIdx.x];
   if (group.route != Route::WIDE) return;
   const Row& row = *group.site.row;
-  const bool fast = row.suppress.method == Method::FAST;
+  const bool fast = GENERAL && row.suppress.method == Method::FAST;
   const int ranks = ranks_in_wave(group, work.first_rank), kept = fast ? work.first_rank : group.progress.kept;
   if (ranks <= 0 || row.suppress.method == Method::NONE) return;
 
-  const Overlap<ROTATED> overlap(row);
+  const Overlap<GENERAL> overlap(row);
   Ranked* const wave = group.ranked + work.first_rank;
   const int strips = tiles(ranks, STRIP), squares = square_index(strips, 0);
   for (int task = blockIdx.y; task < squares + strips * tiles(kept, STRIP); task += gridDim.y) {
@@ -60,6 +60,6 @@ DEVICE void link_wave(const Work& work) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(STRIP, 3) wide_link_upright(const Work work) { link_wave<false>(work); }
+extern "C" __global__ void __launch_bounds__(STRIP, 3) wide_link_plain(const Work work) { link_wave<false>(work); }
 
-extern "C" __global__ void __launch_bounds__(STRIP) wide_link_rotated(const Work work) { link_wave<true>(work); }
+extern "C" __global__ void __launch_bounds__(STRIP) wide_link_general(const Work work) { link_wave<true>(work); }
