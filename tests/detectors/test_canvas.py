@@ -14,7 +14,9 @@ from transformers.image_transforms import get_size_with_aspect_ratio
 
 from boxsieve.detectors import detr, faster_rcnn
 from boxsieve.detectors.options import Options
+from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.canvas_config import canvas_parameters
+from boxsieve.steps.normalizer import Normalizer, ScaledPhoto
 from tests import emulator
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import export
@@ -122,6 +124,16 @@ def test_both_sides_normalise_to_the_same_bits(data_type, channels_last, setting
     np.testing.assert_array_equal(
         actual, (expected if channels_last else np.moveaxis(expected, 3, 1)).astype(actual.dtype)
     )
+
+
+@pytest.mark.parametrize("mean", [0, *(level / 255 for level in (51, 114, 127))])
+def test_the_cpu_gives_the_tables_bits_where_a_line_would_miss_them(mean):
+    canvas = Canvas(1, 256, mean=(mean,) * 3, std=STD)
+    pixels = np.arange(256, dtype=np.uint8).repeat(4).reshape(1, 256, 4)
+
+    (images,) = Normalizer(canvas, None).normalize([[ScaledPhoto(pixels, canvas.place(256, 1))]])
+
+    assert images.tobytes() == canvas.value_table()[:, :256].tobytes()
 
 
 @pytest.mark.parametrize(

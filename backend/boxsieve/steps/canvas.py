@@ -86,6 +86,11 @@ class Canvas:
         padding = np.zeros(3) if self.pad_value is None else values[:, self.pad_value]
         return np.column_stack([values, padding]).astype(self.dtype)
 
+    def value_lines(self) -> np.ndarray:
+        """[3,2]: the slope and offset that give each channel of `value_table`, within rounding."""
+        std = np.array(self.std, np.float64)
+        return np.column_stack([self.pixel_range / 255 / std, 0 - np.array(self.mean) / std])
+
     def _scaled_size(self, width: int, height: int) -> tuple[int, int]:
         short_edge, long_edge = self.short_edge or math.inf, self.long_edge or math.inf
         scale = min(short_edge / min(width, height), long_edge / max(width, height))

@@ -19,16 +19,15 @@ class ScaledPhoto(NamedTuple):
 
 
 class Normalizer:
-    """Both sides look values up in one table, so they give the same bits."""
+    """Both sides give the values of one table, so they give the same bits."""
 
     def __init__(self, canvas: Canvas, gpu: InstanceGpu | None) -> None:
         self.canvas, self._gpu, table = canvas, gpu, canvas.value_table()
-        self._bits = table.view(f"u{table.itemsize}")
-        self._is_bgr = canvas.channel_order == "bgr"
+        self._value_bytes, self._is_bgr = table.itemsize, canvas.channel_order == "bgr"
         if gpu is None:
-            from boxsieve.cpu.normalize import compile_normalize
+            from boxsieve.cpu.normalize import CpuNormalizer
 
-            self._on_cpu = compile_normalize(self._bits.dtype, canvas.channels_last)
+            self._on_cpu = CpuNormalizer(table, canvas.value_lines(), canvas.channels_last, self._is_bgr)
         else:
             self._table_owner, self._table_address = gpu.device.store(table.view(np.uint8).ravel())
 
@@ -37,18 +36,18 @@ class Normalizer:
         return self._normalize_on_gpu(self._gpu, batch) if self._gpu else list(map(self._normalize_on_cpu, batch))
 
     def _normalize_on_cpu(self, photos: Sequence[ScaledPhoto]) -> np.ndarray:
-        images = np.empty((len(photos), *self.canvas.shape), self._bits.dtype)
+        images = np.empty((len(photos), *self.canvas.shape), self.canvas.dtype)
         for (pixels, placement), image in zip(photos, images, strict=True):
-            self._on_cpu(pixels, self._bits, placement.left, placement.top, self._is_bgr, image)
-        return images.view(self.canvas.dtype)
+            self._on_cpu.paint(pixels, placement.left, placement.top, image)
+        return images
 
     def _normalize_on_gpu(self, gpu: InstanceGpu, batch: Sequence[Sequence[ScaledPhoto]]) -> list[Array]:
         canvas, bounds = self.canvas, [0, *itertools.accumulate(map(len, batch))]
-        form = self._bits.itemsize, canvas.channels_last, self._is_bgr
+        form = self._value_bytes, canvas.channels_last, self._is_bgr
         images, target = gpu.device.new_array((bounds[-1], *canvas.shape), np.dtype(canvas.dtype))
         for pixels, placement in itertools.chain(*batch):
             uploaded, source = gpu.join([pixels])
             addresses = source, self._table_address, target
             gpu.device.launch([normalize_launch(addresses, canvas.width, canvas.height, placement, form)], uploaded)
-            target += math.prod(canvas.shape) * self._bits.itemsize
+            target += math.prod(canvas.shape) * self._value_bytes
         return [images[start:stop] for start, stop in itertools.pairwise(bounds)]
