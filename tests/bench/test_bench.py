@@ -84,7 +84,8 @@ def test_photo_requests_are_measured_in_both_forms_beside_their_peers(tmp_path):
     for name in ("photos", "1080p"):
         baseline, *served = (row for row in written["latency"] if row["input"] == name)
         assert [(row["model"], row["over_baseline"]) for row in served] == [
-            (model, row["median_ms"] / baseline["median_ms"]) for model, row in zip(models, served, strict=True)
+            (model, row["median_ms"] / baseline["median_ms"])
+            for model, row in zip(["served_baseline", *models], served, strict=True)
         ]
         assert [row["model"] for row in written["photo_load"] if row["input"] == name] == models
     assert [(row["model"], row["requests"]) for row in written["stalls"]] == [("fused", 20), ("ensemble", 20)]

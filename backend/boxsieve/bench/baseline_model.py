@@ -8,7 +8,10 @@ import triton_python_backend_utils as triton
 
 
 class TritonPythonModel:
-    """With `job` "nothing" it returns zeros. Otherwise it runs that input's torchvision code on each request."""
+    """With `job` "nothing" it returns zeros, and with "prepare" it first prepares the photo as the baseline does.
+
+    Otherwise it runs that input's torchvision code on each request.
+    """
 
     def initialize(self, arguments: dict[str, str]) -> None:
         config = json.loads(arguments["model_config"])
@@ -17,7 +20,11 @@ class TritonPythonModel:
             output["name"]: np.zeros((1, *output["dims"]), triton.triton_string_to_numpy(output["data_type"]))
             for output in config["output"]
         }
-        if self._job != "nothing":
+        if self._job == "prepare":
+            from boxsieve.bench.photo_models import prepare_in_process
+
+            self._prepare = prepare_in_process
+        elif self._job != "nothing":
             import torch
 
             from boxsieve.bench import inputs, torchvision_peers
@@ -31,6 +38,9 @@ class TritonPythonModel:
         return [triton.InferenceResponse([triton.Tensor(*item) for item in answer.items()]) for answer in answers]
 
     def _answer(self, request: Any) -> dict[str, np.ndarray]:
+        if self._job == "prepare":
+            self._prepare(request.inputs()[0].as_numpy().item())
+            return self._zeros
         tensors = {tensor.name(): self._torch.from_dlpack(tensor) for tensor in request.inputs()}
         if self._job == "rpn":
             ((boxes, scores),) = self._peers.proposals(

@@ -19,7 +19,7 @@ from boxsieve.detectors.graphs import NodeList, Tensor
 from boxsieve.detectors.options import Options
 from boxsieve.steps.photos import decode_photo, open_photo
 
-FUSED, ENSEMBLE, BY_HAND = "fused", "ensemble", "by_hand"
+FUSED, ENSEMBLE, BY_HAND, SERVED_BASELINE = "fused", "ensemble", "by_hand", "served_baseline"
 SIDE, _GREY, _FULL_HD = 640, (114, 114, 114), (1920, 1080)
 OPTIONS = Options(num_classes=80, score_threshold=0.25, iou_threshold=0.45, max_detections=300)
 
@@ -78,7 +78,7 @@ def write_free_head(path: Path) -> Path:
 
 
 def write_repositories(folder: Path) -> list[Path]:
-    """Export the head in both forms, and write the model that people write by hand beside them."""
+    """Export the head in both forms, and beside them write the model that people write by hand, and the baseline."""
     head = write_free_head(folder / "head.onnx")
     for name in (FUSED, ENSEMBLE):
         export(str(head), folder / name, OPTIONS, name=name, fuse=name == FUSED)
@@ -96,6 +96,8 @@ def write_repositories(folder: Path) -> list[Path]:
     version = write_model(folder / BY_HAND, config) / "1"
     shutil.copy(Path(__file__).with_name("by_hand_model.py"), version / "model.py")
     shutil.copy(head, version)
+    baseline = write_model(folder / BY_HAND, config | {"name": SERVED_BASELINE, "parameters": {"job": "prepare"}})
+    shutil.copy(Path(__file__).with_name("baseline_model.py"), baseline / "1" / "model.py")
     return [folder / name for name in (FUSED, ENSEMBLE, BY_HAND)]
 
 

@@ -14,7 +14,15 @@ import tritonclient.grpc as grpc
 from tqdm import tqdm
 
 from boxsieve.bench.perf_analyzer import Load, PerfAnalyzer
-from boxsieve.bench.photo_models import BY_HAND, ENSEMBLE, FUSED, photo_sets, prepare_in_process, write_repositories
+from boxsieve.bench.photo_models import (
+    BY_HAND,
+    ENSEMBLE,
+    FUSED,
+    SERVED_BASELINE,
+    photo_sets,
+    prepare_in_process,
+    write_repositories,
+)
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.server import Server
 
@@ -58,7 +66,7 @@ def _milliseconds(run: Callable[[bytes], object], photos: Sequence[bytes], calls
 def _latencies(client: Any, name: str, photos: Sequence[bytes], rounds: int) -> list[Row]:
     """Contenders take turns, so that a busy machine slows them all alike."""
     contenders: dict[str, Callable[[bytes], object]] = {BASELINE: prepare_in_process}
-    contenders |= {model: functools.partial(ask, client, model) for model in _MODELS}
+    contenders |= {model: functools.partial(ask, client, model) for model in (SERVED_BASELINE, *_MODELS)}
     times: dict[str, list[float]] = defaultdict(list)
     for _ in range(rounds * _TURNS_PER_ROUND):
         for model, run in contenders.items():

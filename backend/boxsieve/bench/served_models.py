@@ -34,9 +34,9 @@ def write_repository(scenario: Scenario, folder: Path) -> None:
             shutil.copy(Path(__file__).with_name("baseline_model.py"), model / "1" / "model.py")
 
 
-def _operator(name: str, operator: str, parameters: Mapping[str, Any], sent: Collection[str], instances: int) -> Config:
+def _operator(name: str, operator: str, parameters: Mapping[str, Any], sent: Collection[str]) -> Config:
     """perf_analyzer cannot use shared memory on a model with optional inputs, so those not sent are left out."""
-    config = operator_config(name, operator, parameters, instances=instances)
+    config = operator_config(name, operator, parameters, instances=INSTANCES)
     return config | {"input": [tensor for tensor in config["input"] if tensor["name"] in sent]}
 
 
@@ -46,7 +46,7 @@ def _python(like: Config, name: str, job: str) -> Config:
 
 
 def _comparison(name: str, operator: str, parameters: Mapping[str, Any], request: Callable[..., Any]) -> Scenario:
-    shipped = _operator(BOXSIEVE, operator, parameters, request(0), INSTANCES)
+    shipped = _operator(BOXSIEVE, operator, parameters, request(0))
     batching = shipped["dynamic_batching"]
     schedules: dict[str, Config] = {
         "unbatched": {"dynamic_batching": None},
@@ -78,10 +78,10 @@ def _ensemble_request(seed: int) -> dict[str, np.ndarray]:
 
 
 def _ensemble() -> Scenario:
-    """Caffe2's box head: decode every class's box, then NMS. Each step has one instance, as in an exported ensemble."""
+    """Caffe2's box head: decode every class's box, then NMS."""
     decoding = {"weights": [10, 10, 5, 5], "legacy_plus_one": False}
-    decode = _operator("decode", "bbox_transform", decoding, ("rois", "deltas", "im_info"), 1)
-    nms = _operator("nms", "box_with_nms_limit", _BOX_HEAD, ("scores", "boxes"), 1)
+    decode = _operator("decode", "bbox_transform", decoding, ("rois", "deltas", "im_info"))
+    nms = _operator("nms", "box_with_nms_limit", _BOX_HEAD, ("scores", "boxes"))
 
     def step(model: Config) -> Config:
         input_map, output_map = (
