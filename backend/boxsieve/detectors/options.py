@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Literal
 
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.detectors.built_in_names import BUILT_IN_DETECTORS as BUILT_IN_DETECTORS
 from boxsieve.steps.canvas import Filter, Resize
 
 BoxFormat = Literal["xyxy", "yxyx", "cxcywh"]
 BoxUnits = Literal["pixels", "normalized"]
 ScoreFormat = Literal["probabilities", "logits"]
 
-BUILT_IN_DETECTORS = ("detr", "faster_rcnn")  # each is a module with a function `pipeline`
 DEFAULT_MAX_BATCH_SIZE = 8
 _FOR_EVERY_DETECTOR = (
     "size",
