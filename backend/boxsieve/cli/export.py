@@ -20,7 +20,7 @@ from boxsieve.steps.canvas import Filter
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("detector", metavar="DETECTOR", help=f"{', '.join(BUILT_IN_DETECTORS)}, or the path of an ONNX file")
-    add("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder, or an earlier export to replace")
+    add("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder, or an earlier export to add to")
     add("--name", help="of the model (default: the detector's, or the file's)")
     add("--target", choices=("cpu", "tensorrt"), default="cpu", help="what runs the networks (default: %(default)s)")
     add("--fuse", action="store_true", help="run all steps in one model and process, in place of an ensemble")

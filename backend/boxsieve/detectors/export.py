@@ -8,7 +8,7 @@ from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.edits.order import with_edited_graphs
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
 from boxsieve.detectors.pipeline import Pipeline, Target
-from boxsieve.detectors.repository import replacing, write_marker
+from boxsieve.detectors.repository import SHARED_FILES, check_addable, replacing, write_marker
 from boxsieve.detectors.sources.families import file_pipeline
 from boxsieve.detectors.writers.files import write_models
 from boxsieve.tensorrt.build import build_plans, build_script, import_tensorrt
@@ -33,10 +33,12 @@ def export(
     name = re.sub(r"^\W|[^\w.-]", "_", Path(detector).stem, flags=re.ASCII) if name is None else name
     if not _MODEL_NAME.fullmatch(name):
         raise BoxsieveError(f"--name: expected letters, digits, '_', '.' and '-', got {name!r}")
+    if name in SHARED_FILES:
+        raise BoxsieveError(f"--name: {name} is the name of a file in the repository, so choose another")
     if target == "tensorrt" and build:
         import_tensorrt()  # fail before the slow part
 
-    with replacing(out) as repository:
+    with replacing(out, report) as repository:
         report(f"Exporting {detector}")
         pipeline = _pipeline(detector, options, target)
         for note in pipeline.notes:
@@ -45,10 +47,11 @@ def export(
         if target == "tensorrt":
             (repository / BUILD_SCRIPT).write_text(build_script(recipes), encoding="utf-8")
             (repository / BUILD_SCRIPT).chmod(0o755)
-            if build:
-                report("Building the TensorRT plans, which can take minutes")
-                build_plans(repository, recipes)
         write_marker(repository, name, target)
+        if target == "tensorrt" and build:
+            check_addable(repository, out)
+            report("Building the TensorRT plans, which can take minutes")
+            build_plans(repository, recipes)
     return name
 
 
