@@ -1,7 +1,7 @@
 import pytest
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.class_names import read_class_names
+from boxsieve.detectors.class_names import names_by_class, read_class_names
 
 
 @pytest.mark.parametrize(
@@ -30,3 +30,87 @@ def test_another_file_is_refused(content, cause, tmp_path):
 
     with pytest.raises(BoxsieveError, match=cause):
         read_class_names(tmp_path / "names")
+
+
+FORMS = [
+    ("data.yaml", "path: ../sets  # a comment\nnc: 3\nnames: [Käfer, 'traffic light', no]\n"),
+    ("data.YML", "train: a\nnames:\n- Käfer\n- traffic light\n- no\nroboflow:\n  version: 2\n"),
+    ("data.yaml", "names:\n  2: no\n  0: Käfer\n  1: traffic light\ndownload: |\n  import os\n"),
+    ("data.yaml.txt", "nc: 3\nnames: [Käfer, traffic light, no]"),
+    ("names.yaml", "0: Käfer\n1: traffic light\n2: no"),
+    ("infer_cfg.yml", "arch: YOLO\nlabel_list:\n- Käfer\n- traffic light\n- no"),
+    ("names.json", '["K\\u00e4fer", "traffic light", "no"]'),
+    ("names.txt", '[\n"Käfer",\n"traffic light",\n"no"\n]'),
+    ("names.json", '{"10": "no", "0": "Käfer", "2": "traffic light"}'),
+    ("names.json", '{"no": 2, "Käfer": 0, "traffic light": 1}'),
+    ("config.json", '{"id2label": {"0": "Käfer", "1": "traffic light", "2": "no"}, "d_model": 256}'),
+    (
+        "instances.json",
+        '{"images": [], "categories": [{"id": 5, "name": "no"}, {"id": 1, "name": "Käfer"}, '
+        '{"id": 2, "name": "traffic light", "supercategory": "x"}]}',
+    ),
+    *(("names.txt", f"0{mark}Käfer\n1{mark}traffic light\n2{mark}no\n") for mark in (" ", "  ", ": ", ",", "\t")),
+    ("names.txt", "1. Käfer\n2. traffic light\n3. no"),
+    ("names.txt", "2: 'no'\n0: 'Käfer'\n1: \"traffic light\""),
+]
+
+
+@pytest.mark.parametrize(("name", "content"), FORMS)
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_every_form_gives_the_same_names(name, content, encoding, line_end, tmp_path):
+    (tmp_path / name).write_text(content, encoding, newline=line_end)
+
+    assert read_class_names(tmp_path / name) == ("Käfer", "traffic light", "no")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("0", "1", "2"),
+        ("20 km/h", "30 mph"),
+        ("1 euro", "2 euro"),
+        ("1 cent", "2 cents", "1 euro"),
+        ("0.5 litre", "1.5 litres"),
+        ("1 way", "stop"),
+        ("[background]", "names", "nc: 3"),
+    ],
+)
+def test_names_that_look_like_another_form_stay_whole(names, tmp_path):
+    (tmp_path / "names.txt").write_text("\n".join(names))
+
+    assert read_class_names(tmp_path / "names.txt") == names
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("data.yaml", "nc: 3\nnames: [a, b]", "nc is 3, but names has 2"),
+        ("data.yaml", "nc: 3", "expected a list of class names"),
+        ("data.yaml", "names: coco.names", "expected a list of class names"),
+        ("data.yaml", "names: [a, b", "not YAML"),
+        ("data.yaml", "names:\n  0: a\n  1:\n", "to be text, got ''"),
+        ("data.yaml", "names: [[a], b]", "to be text"),
+        ("names.json", '["a", "b"', "line 1 column 10"),
+        ("names.json", "[]", "is empty"),
+        ("names.json", '[{"id": -1, "name": "a"}]', "ids of 0 or more, got -1"),
+        ("names.json", '{"a": 0, "b": 0}', "class 0 is named twice"),
+        ("names.txt", "0: a\n0: b", "class 0 is named twice"),
+    ],
+)
+def test_a_file_that_does_not_name_classes_is_refused(name, content, cause, tmp_path):
+    (tmp_path / name).write_text(content)
+
+    with pytest.raises(BoxsieveError, match=cause) as refusal:
+        read_class_names(tmp_path / name)
+
+    assert name in str(refusal.value)
+
+
+def test_ids_with_gaps_fit_a_head_by_order_or_by_id(tmp_path):
+    (tmp_path / "names.txt").write_text("1 ant\n2 bee\n4 cat")
+    names = read_class_names(tmp_path / "names.txt")
+
+    assert list(names_by_class(names, 3)) == ["ant", "bee", "cat"]
+    assert list(names_by_class(names, 5)) == ["0", "ant", "bee", "3", "cat"]
+    with pytest.raises(BoxsieveError, match="lists 3 names, from 'ant' to 'cat', but the model has 4"):
+        names_by_class(names, 4)
