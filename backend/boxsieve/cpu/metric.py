@@ -12,7 +12,7 @@ from numba import float64, int64
 from boxsieve.core.job import Shape
 from boxsieve.core.metric import Metric
 from boxsieve.cpu.arithmetic import exp, maximum, minimum
-from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.compiler import compiled, inlined, out_of_line
 from boxsieve.cpu.lanes import WIDTH, Lanes, Mask, absolute, bits, is_nan, negative, splat, sqrt, where
 from boxsieve.cpu.memory import Pointer, Record
 from boxsieve.cpu.overlap import (
@@ -129,18 +129,25 @@ def upright_iou(block: Pointer, box: Pointer, shape: Geometry) -> Lanes:
 
 
 @compiled
-def other_overlap(block: Pointer, box: Pointer, box_is_kept: bool, ignored: np.float32, shape: Geometry) -> Lanes:
-    """Every metric but upright IoU. A pair that cannot exceed `ignored` may get any value up to that."""
+def _ios_or_prob_iou(block: Pointer, box: Pointer, ignored: np.float32, shape: Geometry) -> Lanes:
+    out_of_line()  # so that it takes no registers from the loops of IoU
     eight, one = block_bounds(block), box_bounds(box)
     if shape.metric == Metric.IOS:
         intersection = upright_intersection(eight, one, splat(shape.pixel), splat(shape.min_gap))
         return intersection / minimum(eight.area, one.area)
-    if shape.metric == Metric.PROB_IOU:
-        meeting = (eight.x1 <= one.x2) & (one.x1 <= eight.x2) & (eight.y1 <= one.y2) & (one.y1 <= eight.y2)
-        return _prob_iou(block_frame(block), box_frame(box)) if bits(meeting) or ignored < 0 else splat(0.0)
+    meeting = (eight.x1 <= one.x2) & (one.x1 <= eight.x2) & (eight.y1 <= one.y2) & (one.y1 <= eight.y2)
+    return _prob_iou(block_frame(block), box_frame(box)) if bits(meeting) or ignored < 0 else splat(0.0)
+
+
+@compiled
+def other_overlap(block: Pointer, box: Pointer, box_is_kept: bool, ignored: np.float32, shape: Geometry) -> Lanes:
+    """Every metric but upright IoU. A pair that cannot exceed `ignored` may get any value up to that."""
+    if shape.metric != Metric.ROTATED_IOU:
+        return _ios_or_prob_iou(block, box, ignored, shape)
+    eight, one = block_bounds(block), box_bounds(box)
     ceiling = intersection_ceiling(eight, one)
     most = _over_union(ceiling, eight, one)
-    if bits((ceiling == 0.0) | (most <= ignored)) == ALL_LANES:
+    if not bits(ceiling > 0.0) & ~bits(most <= ignored):
         return most
     kept, other = (box_frame(box), block_frame(block)) if box_is_kept else (block_frame(block), box_frame(box))
     return _over_union(rotated_intersection(kept, other, ceiling), eight, one)
