@@ -34,7 +34,10 @@ def test_the_random_jobs_often_reach_every_route():
         run_together([job.operator.prepare({"arrays": list(map(idle_array, job.arrays))})])
         launched.update(name for name, *_ in IDLE_DEVICE.launches)
     assert (
-        min(launched[name] for name in set(KERNEL_NAMES) - {"copy_strided", "decode_every_box", "normalize_canvas"})
+        min(
+            launched[name]
+            for name in set(KERNEL_NAMES) - {"copy_strided", "decode_every_box", "normalize_canvas", "mask_edges"}
+        )
         >= 10
     )
 

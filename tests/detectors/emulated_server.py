@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 from google.protobuf.json_format import MessageToDict
+from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
 from boxsieve.backend.triton_config import read_config
 from boxsieve.steps.model import Model
@@ -44,6 +45,8 @@ class EmulatedServer:
             return on_host(self._execute(name, Request(tensors, parameters or {})))
         for step in config.ensemble_scheduling.step:
             inputs = {key: tensors[source] for key, source in step.input_map.items()}
+            if self.configs[step.model_name].instance_group[0].kind == ModelInstanceGroup.KIND_CPU:
+                inputs = on_host(inputs)  # as Triton copies them
             answer = self._execute(step.model_name, Request(inputs, parameters or {}, list(step.output_map)))
             tensors |= {target: answer[key] for key, target in step.output_map.items()}
         return on_host({output.name: tensors[output.name] for output in config.output})

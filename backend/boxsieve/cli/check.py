@@ -14,6 +14,8 @@ from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.cuda.compiler import load_nvrtc
 from boxsieve.cuda.spaces import CudaSpace, device_space
 from boxsieve.steps.canvas import Canvas, Placement
+from boxsieve.steps.finish.mask_edges import CpuTracer, GpuTrace
+from boxsieve.steps.finish.mask_taps import photo_taps
 from boxsieve.steps.instance_gpu import InstanceGpu
 from boxsieve.steps.normalizer import Normalizer, ScaledPhoto
 from boxsieve.tensorrt.driver import driver_cuda_version
@@ -98,6 +100,17 @@ def _verdicts(space: CudaSpace) -> Iterator[tuple[str, bool]]:
     fetched = gpu.fetch(on_gpu)
     gpu.device.synchronize()
     yield "photo values", on_cpu.tobytes() == fetched.tobytes()
+    yield "masks", _same_mask_edges(gpu)
+
+
+def _same_mask_edges(gpu: InstanceGpu) -> bool:
+    random = np.random.default_rng(0)
+    prototypes, coefficients = (random.standard_normal(shape, np.float32) for shape in ((32, 40, 40), (2, 32)))
+    arrays = prototypes, coefficients, np.array([[0, 0, 300, 200], [20.5, 30.5, 170, 90]], np.float32)
+    taps = photo_taps((300, 200), (0, 26 / 160), (1, 107 / 160), (40, 40))
+    trace = GpuTrace(gpu, [each[None] for each in (*arrays, np.array([2], np.int32))], 0, taps)
+    gpu.device.synchronize()
+    return all(map(np.array_equal, CpuTracer().edges(arrays, taps, lambda _: None), trace.edges(2, lambda _: None)))
 
 
 def _comparisons() -> Iterator[tuple[str, Callable[..., Any], dict[str, Any]]]:

@@ -139,7 +139,10 @@ def _picture_paths(photos: Sequence[str], folder: Path) -> list[Path | None]:
 
 
 def _as_json(photo: str, result: _Result) -> str:
-    detections = [detection._asdict() for detection in result.detections]
+    detections = [{key: x for key, x in each._asdict().items() if x is not None} for each in result.detections]
+    for detection in detections:
+        if "mask" in detection:
+            detection["mask"] = {"size": [result.height, result.width], "counts": detection["mask"].decode()}
     return json.dumps({"image": photo, "width": result.width, "height": result.height, "detections": detections})
 
 
@@ -147,7 +150,7 @@ def _as_text(photo: str, result: _Result) -> str:
     count = len(result.detections)
     lines = [f"{photo} ({result.width} x {result.height}): {count} {'object' if count == 1 else 'objects'}"]
     width = max((len(detection.label) for detection in result.detections), default=0)
-    for label, _, score, box in result.detections:
+    for label, _, score, box, *_ in result.detections:
         lines.append(f"  {label:<{width}}  {score:.2f}  [{', '.join(f'{value:.0f}' for value in box)}]")
     if result.picture is not None:
         lines.append(f"  drawn in {result.picture}")

@@ -1,13 +1,17 @@
-"""Labelled boxes on a photo."""
+"""Labelled boxes on a photo, with their masks and keypoints."""
 
 import colorsys
 from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from boxsieve.client.model_client import Detection
+from boxsieve.steps.run_lengths import decode_patch
 
 _GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring classes apart
+_MASK_OPACITY = 110  # of 255
+_LEAST_CONFIDENCE = 0.25  # of a keypoint that is drawn
 
 
 def draw_detections(photo: Image.Image, detections: Sequence[Detection]) -> None:
@@ -16,7 +20,11 @@ def draw_detections(photo: Image.Image, detections: Sequence[Detection]) -> None
     text_size = max(max(photo.size) // 36, 11)
     font, margin = ImageFont.load_default(text_size), text_size // 5
     for detection in reversed(detections):
-        pen.rectangle(_ordered(detection.box), outline=_colour(detection), width=max(text_size // 7, 2))
+        if detection.mask is not None:
+            patch, x = decode_patch(detection.mask, photo.height)
+            photo.paste(_colour(detection), (x, 0), Image.fromarray(patch * np.uint8(_MASK_OPACITY)))
+    for detection in reversed(detections):
+        _draw_outline(pen, detection, max(text_size // 7, 2))
     for detection in reversed(detections):
         text = " ".join(f"{detection.label} {detection.score:.2f}".split())
         width, height = pen.textlength(text, font) + 2 * margin, text_size + 2 * margin
@@ -24,6 +32,17 @@ def draw_detections(photo: Image.Image, detections: Sequence[Detection]) -> None
         left, top = max(min(left, photo.width - width), 0), max(top - height, 0)
         pen.rectangle((left, top, left + width, top + height), fill=_colour(detection))
         pen.text((left + margin, top + height / 2), text, fill="black", font=font, anchor="lm")
+
+
+def _draw_outline(pen: ImageDraw.ImageDraw, detection: Detection, width: int) -> None:
+    colour, radius = _colour(detection), 1.5 * width
+    if detection.corners is None:
+        pen.rectangle(_ordered(detection.box), outline=colour, width=width)
+    else:
+        pen.line([(x, y) for x, y in (*detection.corners, *detection.corners[:2])], colour, width, "curve")
+    for x, y, confidence in detection.keypoints or ():
+        if confidence >= _LEAST_CONFIDENCE:
+            pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour, outline="black")
 
 
 def _ordered(box: Sequence[float]) -> tuple[float, float, float, float]:

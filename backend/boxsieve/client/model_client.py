@@ -11,6 +11,7 @@ from boxsieve.core.errors import BoxsieveError
 
 _CONNECT_SECONDS = 30
 _OUTPUTS = ("num_detections", "detection_boxes", "detection_scores", "detection_classes")
+_WHERE_GIVEN = {"keypoints": "detection_keypoints", "corners": "detection_corners", "mask": "detection_masks"}
 
 
 class Detection(NamedTuple):
@@ -18,6 +19,9 @@ class Detection(NamedTuple):
     class_id: int
     score: float
     box: list[float]  # x1, y1, x2, y2
+    keypoints: list[list[float]] | None = None  # x, y, confidence
+    corners: list[list[float]] | None = None  # x, y of an oriented box
+    mask: bytes | None = None  # COCO's compressed run lengths, at the photo's size
 
 
 class Client:
@@ -36,6 +40,8 @@ class Client:
         self._triton = triton.InferenceServerClient(self._url)
         config = self._read_config()
         self.max_batch_size = max(int(config.max_batch_size), 1)
+        served = {each.name for each in config.output}
+        self._further = {field: name for field, name in _WHERE_GIVEN.items() if name in served}
         names = config.parameters["class_names"].string_value
         try:
             self._class_names = dict(enumerate(json.loads(names or "[]")))
@@ -50,15 +56,22 @@ class Client:
         """Raise `ValueError`, with the name, if the server gives no detections."""
         image = triton.InferInput("image", [1, 1], "BYTES")
         image.set_data_from_numpy(np.array([[photo]], dtype=object))
-        outputs = [triton.InferRequestedOutput(each) for each in _OUTPUTS]
+        outputs = [triton.InferRequestedOutput(each) for each in (*_OUTPUTS, *self._further.values())]
         try:
             result = self._triton.infer(self._model, [image], outputs=outputs, parameters=self._parameters)
         except InferenceServerException as error:
             raise ValueError(f"{name}: {error.message()}") from error
         (count,), boxes, scores, classes = (result.as_numpy(each)[0].tolist() for each in _OUTPUTS)
+        further = {field: result.as_numpy(each)[0, :count].tolist() for field, each in self._further.items()}
         return [
-            Detection(str(self._class_names.get(class_id, class_id)), class_id, score, box)
-            for box, score, class_id in zip(boxes[:count], scores, classes, strict=False)
+            Detection(
+                str(self._class_names.get(class_id, class_id)),
+                class_id,
+                score,
+                box,
+                **{field: rows[row] for field, rows in further.items()},
+            )
+            for row, (box, score, class_id) in enumerate(zip(boxes[:count], scores, classes, strict=False))
         ]
 
     def _read_config(self) -> Any:

@@ -29,6 +29,7 @@ THREADS = {
     "decode_every_box": DECODE_TILE,
     "copy_strided": 256,
     "normalize_canvas": 256,
+    "mask_edges": 128,
 }
 KERNEL_NAMES = tuple(THREADS)
 
@@ -42,6 +43,7 @@ WORK = struct.Struct("qqqqi4x")  # addresses of images, segments, groups and row
 SET_UP = struct.Struct(f"{WORK.size}sqqii{INLINE_TABLE_BYTES}s")  # work, scratch, upload, count, rows only, table
 COPY = struct.Struct(f"qqqii{MAX_AXES}q{MAX_AXES}q")  # source, target, count, item size, axes, shape, strides
 NORMALIZE = struct.Struct("3q9i4x")  # see `normalize_launch`
+MASK_EDGES = struct.Struct("8q6i")  # see `mask_edges_launch`
 
 Geometry: TypeAlias = tuple[str, int, int, int]  # a launch without its argument
 Step: TypeAlias = tuple[Geometry, int]  # and the first rank of its wave
@@ -114,3 +116,9 @@ def normalize_launch(
     """`addresses` are of the pixels, the table and the image. `form` is the item size, channels last, and BGR."""
     geometry = spread("normalize_canvas", tiles(width, THREADS["normalize_canvas"]), height)
     return (*geometry, NORMALIZE.pack(*addresses, width, height, *placement, *form))
+
+
+def mask_edges_launch(addresses: Sequence[int], capacity: int, detections: int, *sizes: int) -> Launch:
+    """`addresses` and `sizes` are in the order of the kernel's `MaskJob`, whose sizes end in the width and height."""
+    geometry = spread("mask_edges", detections, tiles(sizes[-2], THREADS["mask_edges"]))
+    return (*geometry, MASK_EDGES.pack(*addresses, capacity, *sizes))

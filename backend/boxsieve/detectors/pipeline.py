@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import onnx
 
 from boxsieve.steps.canvas import Canvas
+from boxsieve.steps.model_config import TensorConfig
 
 Target = Literal["cpu", "tensorrt"]
 PREPROCESS = "preprocess"
@@ -21,6 +22,9 @@ class Kind(Enum):
     SCORES = auto()
     CLASSES = auto()
     INDICES = auto()
+    KEYPOINTS = auto()  # this and the next two come from the steps of `finish.py`
+    CORNERS = auto()
+    MASKS = auto()
     RAW = auto()  # as the network gave it, such as a detection's extra channels or mask prototypes
 
 
@@ -59,22 +63,38 @@ class OperatorStep(NamedTuple):
     input_dims: Mapping[str, Sequence[int]] | None = None  # where they differ from the operator's usual ones
 
 
+class FinishStep(NamedTuple):
+    """One of `steps/finish`. In the photo model it also gets the way back to the photo."""
+
+    name: str
+    operator: str
+    parameters: Mapping[str, Any]
+    sources: Mapping[str, str]  # among them `num_detections` and `detection_boxes`
+    rows: Mapping[str, TensorConfig]  # each output, with the dims of one detection
+    passes_on: Sequence[str] = ()  # inputs that are outputs too
+    has_kernel: bool = False  # without one, an ensemble runs it on the CPU, which spares two CUDA contexts
+
+
 class Pipeline(NamedTuple):
     """The photo model is preprocessing and `steps`. In its twin, the client's tensors replace the preprocessing."""
 
     canvas: Canvas
-    steps: Sequence[GraphStep | OperatorStep]
+    steps: Sequence[GraphStep | OperatorStep | FinishStep]
     outputs: Mapping[str, Output]  # by the name that clients see
     twin_inputs: Mapping[str, str]
     twin_outputs: Mapping[str, Output]
     class_names: Sequence[str] | None
     max_batch_size: int
     notes: Sequence[str] = ()  # what the user should know about the result
+    clips_boxes: bool = True  # to the photo
 
     @property
     def detection_step(self) -> str:
         """The step that gives the boxes. Only it heeds request parameters, and takes boxes back to the photo."""
         (source,) = (output.source for output in self.outputs.values() if output.kind is Kind.BOXES)
+        for step in reversed(self.steps):
+            if isinstance(step, FinishStep) and source.startswith(f"{step.name}."):
+                source = step.sources["detection_boxes"]
         return source.partition(".")[0]
 
 

@@ -33,6 +33,17 @@ class PhotoLimits(NamedTuple):
         _check(subject, width * height, "pixels", "photo_pixels", self.photo_pixels)
 
 
+class MaskLimits(NamedTuple):
+    mask_runs: int = 32_000_000
+
+    @classmethod
+    def from_config(cls, config: ModelConfig) -> "MaskLimits":
+        return cls(**_read(config, cls._field_defaults))
+
+    def check_runs(self, count: int) -> None:
+        _check("detection_masks: a photo's masks have at least", count, "runs", "mask_runs", self.mask_runs)
+
+
 class OperatorLimits(NamedTuple):
     """`comparisons` bounds a whole request, and the others each of its images."""
 

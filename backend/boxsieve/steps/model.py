@@ -67,6 +67,18 @@ def _step_class(config: ModelConfig) -> Callable[[ModelConfig, Resources], Step]
             from boxsieve.steps.plan_step import PlanStep
 
             return PlanStep
+        case "keypoints":
+            from boxsieve.steps.finish.keypoints import KeypointsStep
+
+            return KeypointsStep
+        case "corners":
+            from boxsieve.steps.finish.corners import CornersStep
+
+            return CornersStep
+        case "masks":
+            from boxsieve.steps.finish.masks import MasksStep
+
+            return MasksStep
         case "fused":
             from boxsieve.steps.fused import FusedStep
 

@@ -38,7 +38,7 @@ class OperatorModel:
     def __init__(self, config: ModelConfig) -> None:
         name = config.parameter("operator", str)
         if name not in SERVED:
-            known = ", ".join(["preprocess", "onnx", "tensorrt", "fused", *SERVED])
+            known = ", ".join(["preprocess", "onnx", "tensorrt", "keypoints", "corners", "masks", "fused", *SERVED])
             raise ValueError(f"parameter 'operator': expected {known}; got {name!r}")
         self._config, self._operator, self._served = config, OPERATORS[name], SERVED[name]
         self._limits, self.limit_seconds = OperatorLimits.from_config(config), read_seconds(config)

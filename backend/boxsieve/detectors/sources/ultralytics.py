@@ -4,9 +4,12 @@ from typing import Any
 
 import onnx
 
+from boxsieve.detectors.finish import with_keypoints, with_masks
 from boxsieve.detectors.pipeline import Pipeline, Target
 from boxsieve.detectors.sources import layouts, nms_cut
-from boxsieve.detectors.sources.onnx_file import Hints, OnnxFile, metadata_of
+from boxsieve.detectors.sources.head import Outputs
+from boxsieve.detectors.sources.onnx_file import Hints, OnnxFile, metadata_of, original_name
+from boxsieve.steps.finish.mask_taps import STRIDE
 
 
 def hints(model: onnx.ModelProto) -> Hints:
@@ -33,7 +36,23 @@ def pipeline(file: OnnxFile, target: Target) -> Pipeline:
         raise outputs.misfit("its metadata says that its head needs no NMS: export it with end2end=False")
     if (task := file.metadata.get("task")) in ("obb", "classify"):
         raise outputs.misfit(f"its metadata says that its task is {task!r}, and not to find upright boxes")
-    return layouts.pipeline(outputs, target)
+    return _finished(layouts.pipeline(outputs, target), outputs)
+
+
+def _finished(detector: Pipeline, outputs: Outputs) -> Pipeline:
+    """Add what a detection's extra channels stand for."""
+    file, extras = outputs.file, detector.outputs.get("detection_extras")
+    if extras is None or file.options.extra_channels is not None:
+        return detector
+    match file.hints.keypoint_shape, [tensor for tensor in outputs.tensors if len(tensor.dims) == 3]:
+        case [int(points), 2 | 3 as values], _:
+            return with_keypoints(detector, extras.source, points, values, clip=True)
+        case None, [prototypes]:
+            # Its `predict` drops a detection whose mask is empty. It takes only prototypes of this stride.
+            drops = prototypes.dims[1] * STRIDE == file.canvas.height
+            source = detector.outputs[original_name(prototypes.name)].source
+            return with_masks(detector, extras.source, source, drop_empty=drops)
+    return detector
 
 
 def _size(value: Any) -> tuple[int, int] | None:

@@ -8,10 +8,11 @@ import numpy as np
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.scheduling import QUEUE_TIMEOUT_SECONDS, scheduling
 from boxsieve.detectors.graphs import Tensor
-from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Pipeline, Target
+from boxsieve.detectors.pipeline import PREPROCESS, FinishStep, GraphStep, OperatorStep, Pipeline, Target
 from boxsieve.detectors.writers.step_limits import raised_limits
 from boxsieve.steps import preprocess
 from boxsieve.steps.canvas_config import IMAGES, canvas_parameters
+from boxsieve.steps.finish.base import BOXES, SIZE, TRANSFORM
 from boxsieve.steps.model_config import TensorConfig
 
 Config = dict[str, Any]
@@ -28,6 +29,8 @@ def step_configs(pipeline: Pipeline, name: str, target: Target) -> dict[str, Con
         if isinstance(step, GraphStep):
             config = _graph_config(step, f"{name}_{step.name}", pipeline.max_batch_size, target)
             largest |= _output_dims(step.name, config, step.largest_outputs)
+        elif isinstance(step, FinishStep):
+            config = _finish_config(step, f"{name}_{step.name}", models, target)
         else:
             config = _operator_config(step, f"{name}_{step.name}", pipeline, target)
             config["parameters"] |= raised_limits(config, {key: largest[each] for key, each in step.sources.items()})
@@ -83,6 +86,24 @@ def _operator_config(step: OperatorStep, name: str, pipeline: Pipeline, target: 
         max_batch_size=pipeline.max_batch_size,
     )
     return config if target == "tensorrt" else config | scheduling(kind="KIND_CPU")
+
+
+def _finish_config(step: FinishStep, name: str, earlier: Mapping[str, Config], target: Target) -> Config:
+    made = {f"{key}.{each['name']}": each for key, model in earlier.items() for each in model["output"]}
+    inputs = {key: made[source] | {"name": key} for key, source in step.sources.items()}
+    geometry = [made[f"{PREPROCESS}.{key}"] | {"optional": True} for key in (TRANSFORM, SIZE)]
+    rows = {key: row._replace(dims=(inputs[BOXES]["dims"][0], *row.dims)) for key, row in step.rows.items()}
+    on_gpu = step.has_kernel and target == "tensorrt"
+    return {
+        "name": name,
+        "backend": "boxsieve",
+        "max_batch_size": earlier[PREPROCESS]["max_batch_size"],
+        "input": [*(each | {"allow_ragged_batch": -1 in each["dims"] or None} for each in inputs.values()), *geometry],
+        "output": [*(inputs[key] for key in step.passes_on), *served_tensors(rows)],
+        **scheduling(_TIMEOUT_SECONDS[target], kind="KIND_GPU" if on_gpu else "KIND_CPU"),
+        "parameters": {"operator": step.operator, **step.parameters}
+        | ({"FORCE_CPU_ONLY_INPUT_TENSORS": "no"} if on_gpu else {}),
+    }
 
 
 def _tensor_configs(tensors: Iterable[Tensor]) -> list[Config]:

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 
-from boxsieve.detectors.pipeline import PREPROCESS, Output, Pipeline, tensors_of
+from boxsieve.detectors.pipeline import PREPROCESS, FinishStep, Output, Pipeline, tensors_of
 from boxsieve.detectors.writers.step_configs import Config
 from boxsieve.steps import preprocess
+from boxsieve.steps.finish.base import SIZE, TRANSFORM
 
 Wiring = dict[str, dict[str, str]]  # each step's sources
 
 
 def photo_wiring(pipeline: Pipeline) -> Wiring:
     wiring = {PREPROCESS: {preprocess.INPUT: preprocess.INPUT}, **_twin_wiring(pipeline)}
-    wiring[pipeline.detection_step] |= tensors_of(PREPROCESS, "output_transform", "output_size")
+    wiring[pipeline.detection_step] |= tensors_of(PREPROCESS, TRANSFORM, *([SIZE] if pipeline.clips_boxes else []))
+    for step in pipeline.steps:
+        if isinstance(step, FinishStep):
+            wiring[step.name] |= tensors_of(PREPROCESS, TRANSFORM, SIZE)
     return wiring
 
 

@@ -1,0 +1,1 @@
+"""The steps after NMS, which bring keypoints, corners and masks to a photo's pixels."""

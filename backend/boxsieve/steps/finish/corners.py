@@ -1,0 +1,21 @@
+"""Oriented boxes as their four corners, and the upright boxes around those."""
+
+import numpy as np
+
+from boxsieve.steps.finish.base import BOXES, Arrays, FinishingStep
+
+CORNERS = "detection_corners"
+# Of the width and the height, in Ultralytics' order.
+_HALF_SIDES = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]], np.float32) / 2
+
+
+class CornersStep(FinishingStep):
+    """It takes centres, sizes and clockwise radians, which NMS has already brought to the photo. Nothing is clipped."""
+
+    def finish(self, count: int, tensors: Arrays, outputs: Arrays) -> None:
+        centres, sizes, angles = np.split(tensors[BOXES][:count, None], [2, 4], axis=2)
+        along, across = np.split(sizes * _HALF_SIDES, 2, axis=2)
+        cosine, sine = np.cos(angles), np.sin(angles)
+        corners = centres + np.concatenate([along * cosine - across * sine, along * sine + across * cosine], axis=2)
+        outputs[CORNERS][:count] = corners
+        outputs[BOXES][:count] = np.concatenate([corners.min(1), corners.max(1)], axis=1)

@@ -1,0 +1,106 @@
+"""Kept detections' masks from prototypes and coefficients, as run lengths at the photo's size."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from boxsieve.core.engine import Array
+from boxsieve.steps.finish.base import BOXES, COUNT, SIZE, TRANSFORM, Arrays, FinishingStep, count_of, of_image
+from boxsieve.steps.finish.mask_edges import CpuTracer, GpuTrace
+from boxsieve.steps.finish.mask_taps import photo_taps
+from boxsieve.steps.limits import MaskLimits
+from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.run_lengths import encode_edges
+from boxsieve.steps.step import Request, Resources
+from boxsieve.steps.tensors import FP16, FP32, INT32
+
+PROTOTYPES, COEFFICIENTS, MASKS = "prototypes", "coefficients", "detection_masks"
+_TRACED = {PROTOTYPES: [FP32, FP16], COEFFICIENTS: [FP32], BOXES: [FP32], COUNT: [INT32]}
+_LONGEST_SIDE, _MOST_PIXELS = 2**20, 2**32 - 1  # the taps grow with a side, and COCO's runs have 32 bits
+_PADDING = {"detection_indices": -1}
+
+
+class MasksStep(FinishingStep):
+    """Masks are traced where the prototypes lie. Any other output is the input of its name, after `drop_empty`."""
+
+    def __init__(self, config: ModelConfig, resources: Resources) -> None:
+        super().__init__(config, resources, [*_TRACED, TRANSFORM, SIZE, *config.outputs.keys() - {MASKS}])
+        for name, data_types in _TRACED.items():
+            if (given := config.inputs[name].data_type) not in data_types:
+                raise ValueError(f"input '{name}': expected {' or '.join(data_types)}, got {given}")
+        # The canvas's width and height, in the units of the network's boxes.
+        self._canvas_extent = config.parameter("canvas_extent", tuple[float, float])
+        self._drops_empty = config.parameter("drop_empty", bool, False)
+        self._limits, self._tracer = MaskLimits.from_config(config), CpuTracer()
+
+    def finish(self, count: int, tensors: Arrays, outputs: Arrays) -> None:
+        arrays = tensors[PROTOTYPES], tensors[COEFFICIENTS][:count], tensors[BOXES][:count]
+        taps = self._taps(tensors[SIZE], tensors[TRANSFORM], tensors[PROTOTYPES].shape)
+        self._write(self._tracer.edges(arrays, taps, self._limits.check_runs), tensors, outputs)
+
+    def _queue(self, request: Request) -> Arrays:
+        gpu, given = self._gpu, request.tensors
+        if missing := {SIZE, TRANSFORM} - given.keys():
+            raise ValueError(f"{min(missing)}: expected this input, since masks have a photo's size")
+        if gpu is None or isinstance(given[PROTOTYPES], np.ndarray):
+            _check_shapes(*(gpu.packed(given[name]) if gpu else given[name] for name in _TRACED))
+            return super()._queue(request)
+        arrays = [gpu.packed(given[name]) for name in _TRACED]
+        _check_shapes(*arrays)
+        sizes, transforms = (  # a pipeline leaves these on the host, so this does not wait
+            x if isinstance(x, np.ndarray) else gpu.space.to_numpy(gpu.space.adopt(gpu.local(x)))
+            for x in (given[SIZE], given[TRANSFORM])
+        )
+        tensors = {
+            **self._on_host({name: given[name] for name in {COUNT, BOXES, *self._outputs} - {MASKS}}),
+            SIZE: sizes,
+        }
+        outputs = self._empty_outputs(tensors)
+        for image, geometry in enumerate(zip(sizes, transforms, strict=True)):
+            trace = GpuTrace(gpu, arrays, image, self._taps(*geometry, arrays[0].shape))
+            request.deferred.append(functools.partial(self._finish_trace, trace, image, tensors, outputs))
+        return outputs
+
+    def _finish_trace(self, trace: GpuTrace, image: int, tensors: Arrays, outputs: Arrays) -> None:
+        edges = trace.edges(count_of(tensors, image), self._limits.check_runs)
+        self._write(edges, of_image(tensors, image), of_image(outputs, image))
+
+    def _taps(self, size: np.ndarray, transform: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
+        (height, width), (scale, offset) = size.tolist(), np.split(transform.astype(float), 2)
+        if not (1 <= height <= _LONGEST_SIDE and 1 <= width <= _LONGEST_SIDE and height * width <= _MOST_PIXELS):
+            raise ValueError(
+                f"{SIZE}: masks need a photo with sides of 1 to {_LONGEST_SIDE:,} and at most {_MOST_PIXELS:,} pixels, "
+                f"got {width:.0f} x {height:.0f}"
+            )
+        if not (np.isfinite(transform).all() and (scale > 0).all()):
+            raise ValueError(f"{TRANSFORM}: expected finite numbers and positive scales, got {transform.tolist()}")
+        start, length = (tuple(each / scale / self._canvas_extent) for each in (-offset, np.array([width, height])))
+        return photo_taps((int(width), int(height)), start, length, (shape[-1], shape[-2]))
+
+    def _write(self, edges: Iterable[np.ndarray], tensors: Arrays, outputs: Arrays) -> None:
+        height, width = map(int, tensors[SIZE])
+        masks = {
+            row: encode_edges(each, height * width)
+            for row, each in enumerate(edges)
+            if each.size or not self._drops_empty
+        }
+        for name, output in outputs.items():
+            if name == COUNT:
+                output[...] = len(masks)
+            elif name == MASKS:
+                output[: len(masks)] = list(masks.values())
+            else:
+                output[: len(masks)], output[len(masks) :] = tensors[name][list(masks)], _PADDING.get(name, 0)
+
+
+def _check_shapes(prototypes: Array, coefficients: Array, boxes: Array, counts: Array) -> None:
+    """The tracers check no index."""
+    images, *cells = prototypes.shape
+    if len(cells) != 3 or 0 in cells:
+        raise ValueError(f"{PROTOTYPES}: expected shape [N,E,H,W] with no empty axis, got {list(prototypes.shape)}")
+    rows = max(boxes.shape[1], 1)
+    wanted = {COEFFICIENTS: (images, rows, cells[0]), BOXES: (images, rows, 4), COUNT: (images, 1)}
+    for (name, shape), array in zip(wanted.items(), (coefficients, boxes, counts), strict=True):
+        if tuple(array.shape) != shape:
+            raise ValueError(f"{name}: expected shape {list(shape)}, got {list(array.shape)}")
