@@ -10,13 +10,13 @@ from boxsieve.detectors.options import BoxFormat, BoxUnits, ScoreFormat
 
 def add_head_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("an ONNX file's outputs", "Export asks for those that it needs.").add_argument
-    add("--layout", metavar="NAME", help="the family of the head, such as yolo, yolo-objectness or boxes-scores")
+    add("--layout", metavar="NAME", help="the family of the head: yolo, yolo-objectness, yolox, rows or boxes-scores")
     add("--num-classes", type=flags.positive, metavar="C", help="where there are no class names")
     add("--extra-channels", type=flags.count, metavar="E", help="mask or keypoint channels after a YOLO head's classes")
     add("--boxes-output", metavar="NAME", help="which of two outputs holds the boxes")
     add("--box-format", choices=get_args(BoxFormat), help="corners, corners with y first, or centre and size")
     add("--box-units", choices=get_args(BoxUnits), help="the input's pixels (the default), or fractions of its size")
-    add("--score-format", choices=get_args(ScoreFormat), help="logits get a sigmoid (default: probabilities)")
+    add("--score-format", choices=get_args(ScoreFormat), help="logits get a sigmoid, softmax a softmax")
     add("--background-class", type=flags.count, metavar="ID", help="a column of the scores that is never detected")
     add("--use-output", action="append", metavar="NAME", help="an output that holds the detections; may be repeated")
     add("--head", type=Path, metavar="FILE.py", help="your own decode(outputs), which is appended to the graph")

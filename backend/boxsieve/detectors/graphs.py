@@ -44,6 +44,10 @@ def in_words(info: onnx.ValueInfoProto, without_prefix: str = "") -> str:
     return f"{info.name.removeprefix(without_prefix)!r} {element_type} {list(declared_shape(info))}"
 
 
+def opset_of(model: onnx.ModelProto) -> int:
+    return max((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), default=1)
+
+
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
@@ -133,6 +137,13 @@ class NodeList:
 
     def integers(self, values: int | Sequence[int]) -> str:
         return self.constant(np.array(values, np.int64))
+
+    def floats(self, values: float | Sequence[float] | np.ndarray) -> str:
+        return self.constant(np.array(values, np.float32))
+
+    def columns(self, name: str, start: int, stop: int) -> str:
+        """`name[:, :, start:stop]`, from opset 10 on."""
+        return self.add("Slice", name, *(self.integers([each]) for each in (start, stop, 2)))
 
     def cast(self, name: str, dtype: np.dtype | type, output: str | None = None) -> str:
         return self.add("Cast", name, output=output, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))

@@ -11,7 +11,7 @@ from boxsieve.steps.canvas import Filter, Resize
 
 BoxFormat = Literal["xyxy", "yxyx", "cxcywh"]
 BoxUnits = Literal["pixels", "normalized"]
-ScoreFormat = Literal["probabilities", "logits"]
+ScoreFormat = Literal["probabilities", "logits", "softmax"]
 
 DEFAULT_MAX_BATCH_SIZE = 8
 _FOR_EVERY_DETECTOR = (
@@ -68,6 +68,9 @@ class Options:
                 raise BoxsieveError(f"--{field.name.replace('_', '-')} does not apply to {detector}")
 
     def nms_parameters(self, score: str, iou: str, limit: str) -> dict[str, float]:
-        """Return the thresholds and the limit that were given, under an operator's own keywords."""
+        """Return the thresholds and the limit that were given, under an operator's own keywords, and `--no-nms`."""
+        if self.no_nms and (self.iou_threshold is not None or self.agnostic):
+            raise BoxsieveError(f"--{'agnostic' if self.agnostic else 'iou-threshold'} does not apply with --no-nms")
         given = {score: self.score_threshold, iou: self.iou_threshold, limit: self.max_detections}
+        given["suppress"] = False if self.no_nms else None
         return {keyword: value for keyword, value in given.items() if value is not None}

@@ -14,6 +14,7 @@ from boxsieve.ops import OPERATORS
 from boxsieve.ops.operator import Call, Operator
 from boxsieve.steps.limits import OperatorLimits, read_seconds
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
+from boxsieve.steps.operator_settings import configured
 from boxsieve.steps.request_parameters import read_overrides
 from boxsieve.steps.step import Request
 from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, Tensor, inputs_of
@@ -40,7 +41,7 @@ class OperatorModel:
         if name not in SERVED:
             known = ", ".join(["preprocess", "onnx", "tensorrt", "keypoints", "corners", "masks", "fused", *SERVED])
             raise ValueError(f"parameter 'operator': expected {known}; got {name!r}")
-        self._config, self._operator, self._served = config, OPERATORS[name], SERVED[name]
+        self._config, self._operator, self._served = config, configured(OPERATORS[name], config), SERVED[name]
         self._limits, self.limit_seconds = OperatorLimits.from_config(config), read_seconds(config)
         self._limited = _LimitedOperator(self._operator, self._limits)
         self._ignores_request_parameters = config.parameter("ignore_request_parameters", bool, False)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from boxsieve.detectors.graphs import NodeList, Tensor
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, Layout, Outputs
+from boxsieve.detectors.sources.head import HEAD_OPTIONS, NEVER, Head, Layout, Outputs
 from boxsieve.detectors.sources.onnx_file import original_name
 
 
@@ -20,7 +20,8 @@ def _pairs(outputs: Outputs) -> list[tuple[Tensor, Tensor]]:
 
 def _read(outputs: Outputs) -> Head:
     options, pairs = outputs.options, _pairs(outputs)
-    options.allow_only([*HEAD_OPTIONS, "boxes_output", "box_format", "background_class"], "boxes and scores")
+    own_options = ("boxes_output", "box_format", "background_class", "multi_label")
+    options.allow_only([*HEAD_OPTIONS, *own_options], "boxes and scores")
     if options.boxes_output is not None:
         pairs = [pair for pair in pairs if original_name(pair[0].name) == options.boxes_output]
     if len(pairs) != 1:
@@ -44,15 +45,36 @@ def _read(outputs: Outputs) -> Head:
         value = nodes.add("Gather", value, nodes.integers([1, 0, 3, 2]), axis=len(box_dims))
     nodes.cast(value, np.float32, output="boxes")
     value = scores.name if scores.dims[0] == rows else nodes.add("Transpose", scores.name, perm=[0, 2, 1])
-    nodes.cast(value, np.float32, output="scores")
+    nodes.add("Identity", _class_scores(outputs, nodes, nodes.cast(value, np.float32), classes), output="scores")
     parameters = {
         "box_coding": int(options.box_format == "cxcywh"),
         "score_activation": options.score_format == "logits",
         "background_class": -1 if options.background_class is None else options.background_class,
+        **({"class_agnostic": True} if options.agnostic else {}),
         **options.nms_parameters("score_threshold", "iou_threshold", "max_output_boxes"),
     }
     input_dims = {"boxes": [-1, -1, 4]} if len(box_dims) == 3 else None
     return Head(nodes, "efficient_nms", ["boxes", "scores"], parameters, classes, input_dims)
+
+
+def _class_scores(outputs: Outputs, nodes: NodeList, scores: str, classes: int) -> str:
+    """Return scores [N,B,C] in which a pair of a box and a class that must not be detected has `NEVER`."""
+    options, ids = outputs.options, np.arange(classes)
+
+    def keeping(wanted: str, values: str) -> str:
+        return nodes.add("Where", wanted, values, nodes.floats(NEVER))
+
+    if options.score_format == "softmax":
+        if classes == 1:
+            raise outputs.misfit("a softmax over one class is always 1: pass --score-format logits or probabilities")
+        scores = nodes.add("Softmax", scores, axis=2)
+        if options.no_nms and not options.multi_label:  # DETR's rule: a box stands under its best class only
+            objects = keeping(nodes.constant(ids != options.background_class), scores)
+            best = nodes.add("ArgMax", objects, axis=2, keepdims=1)
+            scores = keeping(nodes.add("Equal", best, nodes.integers(range(classes))), scores)
+    if chosen := outputs.chosen_classes(classes):
+        scores = keeping(nodes.constant(np.isin(ids, chosen)), scores)
+    return scores
 
 
 BOXES_SCORES = Layout(

@@ -5,16 +5,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.graphs import NodeList, Tensor
+from boxsieve.detectors.graphs import NodeList, Tensor, opset_of
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import OperatorStep, Output, Pipeline, Target, detections_of, tensors_of
 from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
 from boxsieve.detectors.sources.network import NETWORK, network_of
-from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name
+from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name, read_model
 
-HEAD_OPTIONS = (*INPUT_OPTIONS, "layout", "num_classes", "box_units", "score_format")
+_SELECTION_OPTIONS = ("no_nms", "classes", "agnostic")
+HEAD_OPTIONS = (*INPUT_OPTIONS, *_SELECTION_OPTIONS, "layout", "use_output", "num_classes", "box_units", "score_format")
+NEVER = float(np.finfo(np.float32).min)  # as a score or as a logit, it passes no threshold
+SCORE_TOLERANCE = 1e-3  # a sigmoid can round to just outside [0, 1], in FP16 by this much
 _LARGEST_FRACTION = 2  # normalised boxes reach somewhat beyond the image
 
 
@@ -25,7 +29,7 @@ class Head(NamedTuple):
     operator: str
     inputs: Sequence[str]  # tensors of `nodes`, with the operator's names for them
     parameters: Mapping[str, Any]
-    classes: int
+    classes: int | None  # None if the head gives class ids, and nothing says how many there are
     input_dims: Mapping[str, Sequence[int]] | None = None  # where they differ from the operator's usual ones
     has_extras: bool = False
     others: Sequence[Tensor] = ()  # outputs that NMS does not read, such as mask prototypes
@@ -47,6 +51,10 @@ class Outputs:
     def tensors(self) -> list[Tensor]:
         return [Tensor(name, value.dtype, value.shape[1:]) for name, value in self.samples.items()]
 
+    @property
+    def tables(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if len(tensor.dims) == 2]
+
     def misfit(self, cause: str) -> BoxsieveError:
         listed = "".join(f"  {tensor._replace(name=original_name(tensor.name))}\n" for tensor in self.tensors)
         return self.file.error(f"{cause}.\nIts outputs:\n{listed}{self.forms}")
@@ -61,9 +69,18 @@ class Outputs:
             raise self.misfit(f"the class counts differ: {', '.join(f'{n} by {by}' for by, n in counts.items())}")
         return next(iter(counts.values()), None)
 
+    def chosen_classes(self, classes: int | None) -> list[int] | None:
+        """Return `--classes`, checked against the head's count if that is known."""
+        chosen = self.options.classes
+        if chosen and classes is not None and max(chosen) >= classes:
+            raise self.file.error(f"--classes: expected ids below {classes}, got {max(chosen)}")
+        return sorted(set(chosen)) if chosen else None
+
     def check_values(self, boxes: np.ndarray, scores: np.ndarray) -> None:
         """Values that contradict the defaults are a reason to ask."""
-        if self.options.score_format is None and (scores.min() < 0 or scores.max() > 1):
+        if self.options.score_format is None and (
+            scores.min() < -SCORE_TOLERANCE or scores.max() > 1 + SCORE_TOLERANCE
+        ):
             raise self.misfit(
                 f"its class scores run from {scores.min():.3g} to {scores.max():.3g}: check the class count, "
                 "or say what they are with --score-format"
@@ -79,6 +96,20 @@ class Layout(NamedTuple):
     fits: Callable[[Outputs], bool]  # by the shapes alone
     read: Callable[[Outputs], Head]
     needs_flag: bool = True  # unless its shapes tell it from every other layout
+    prepare: Callable[[OnnxFile], OnnxFile] = lambda file: file  # before the graph is run, as for the family's canvas
+
+
+def with_opset(file: OnnxFile, version: int) -> OnnxFile:
+    """Return the file with a graph to which nodes of this opset can be added."""
+    if opset_of(file.model) >= version:
+        return file
+    try:
+        model = onnx.version_converter.convert_version(read_model(file.path), version)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise file.error(
+            f"its opset is too old, and ONNX cannot convert it: export it at {version} or later"
+        ) from error
+    return OnnxFile.of(file.path, model, file.options, file.hints)
 
 
 def head_pipeline(file: OnnxFile, head: Head, target: Target) -> Pipeline:
@@ -100,7 +131,7 @@ def head_pipeline(file: OnnxFile, head: Head, target: Target) -> Pipeline:
         outputs=outputs,
         twin_inputs=file.twin_inputs,
         twin_outputs=outputs,
-        class_names=file.class_names(head.classes),
+        class_names=None if head.classes is None else file.class_names(head.classes),
         max_batch_size=file.max_batch_size,
         notes=network.notes,
     )

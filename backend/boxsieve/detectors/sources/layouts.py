@@ -2,15 +2,17 @@
 
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.pipeline import Pipeline, Target
-from boxsieve.detectors.sources import boxes_scores, yolo
+from boxsieve.detectors.sources import boxes_scores, rows, yolo, yolox
 from boxsieve.detectors.sources.head import Layout, Outputs, head_pipeline
-from boxsieve.detectors.sources.onnx_file import OnnxFile
+from boxsieve.detectors.sources.onnx_file import OnnxFile, original_name
 
 # By their `--layout`. Without that flag, the first that fits and needs none reads the file.
 LAYOUTS: dict[str, Layout] = {
     "boxes-scores": boxes_scores.BOXES_SCORES,
     "yolo": yolo.YOLO,
     "yolo-objectness": yolo.YOLO_OBJECTNESS,
+    "yolox": yolox.YOLOX,
+    "rows": rows.ROWS,
 }
 
 
@@ -20,7 +22,9 @@ def check_name(name: str | None) -> None:
 
 
 def outputs_of(file: OnnxFile) -> Outputs:
-    file, samples = file.sampled([info.name for info in file.graph.output])
+    if file.options.layout is not None:
+        file = LAYOUTS[file.options.layout].prepare(file)
+    file, samples = file.sampled(_used_outputs(file))
     outputs = Outputs(file, samples, forms())
     if any(value.ndim < 2 or len(value) != file.sample_batch for value in samples.values()):
         shapes = ", ".join(str(list(value.shape)) for value in samples.values())
@@ -28,12 +32,23 @@ def outputs_of(file: OnnxFile) -> Outputs:
     return outputs
 
 
+def _used_outputs(file: OnnxFile) -> list[str]:
+    names = {original_name(info.name): info.name for info in file.graph.output}
+    for name in file.options.use_output or ():
+        if name not in names:
+            raise file.error(f"--use-output: expected one of {', '.join(map(repr, names))}, got {name!r}")
+    return [names[name] for name in file.options.use_output or names]
+
+
 def pipeline(outputs: Outputs, target: Target) -> Pipeline:
     name = outputs.options.layout
     for layout in [LAYOUTS[name]] if name else [each for each in LAYOUTS.values() if not each.needs_flag]:
         if layout.fits(outputs):
             return head_pipeline(outputs.file, layout.read(outputs), target)
-    raise outputs.misfit(f"its outputs do not fit {f'--layout {name}' if name else 'any layout'}")
+    cause = f"its outputs do not fit {f'--layout {name}' if name else 'any layout'}"
+    if len(tables := [repr(original_name(tensor.name)) for tensor in outputs.tables]) > 1:
+        cause += f". If {' and '.join(tables)} are several heads, choose one with --use-output"
+    raise outputs.misfit(cause)
 
 
 def forms() -> str:
@@ -41,7 +56,7 @@ def forms() -> str:
         [
             "Understood, with N images, B boxes, C classes and E mask or keypoint channels:",
             *(f"  --layout {name:<16} {layout.form}" for name, layout in LAYOUTS.items()),
-            "  a graph with one EfficientNMS_TRT node",
-            "Oriented heads and heads that need no NMS are not supported.",
+            "  a graph that ends in an NMS node",
+            "Add --no-nms for a head that needs none. For any other head, write its decoding as --head FILE.py.",
         ]
     )

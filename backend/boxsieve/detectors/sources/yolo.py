@@ -1,75 +1,137 @@
-"""YOLO heads: one table of centres, sizes and class scores, with or without objectness."""
+"""YOLO heads: one table of centres, sizes and class scores, with or without objectness, either way round."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from boxsieve.detectors.graphs import NodeList, Tensor
+from boxsieve.detectors.sources import grids
 from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, Layout, Outputs
 from boxsieve.detectors.sources.onnx_file import original_name
 
+_ANCHORS_PER_CELL = 3  # in YOLOv3 to v7, which have objectness
 
-def _tables(outputs: Outputs) -> list[Tensor]:
-    return [tensor for tensor in outputs.tensors if len(tensor.dims) == 2]
+
+class _Reading(NamedTuple):
+    objectness: bool
+    transposed: bool  # against `yolo_nms`, which takes [N,4+C+E,B], or with objectness [N,B,5+C+E]
+
+    @property
+    def layout(self) -> str:
+        return "yolo-objectness" if self.objectness else "yolo"
+
+    @property
+    def channels_last(self) -> bool:
+        return self.objectness != self.transposed
+
+    def extras(self, table: Tensor, classes: int) -> int:
+        return table.dims[self.channels_last] - 4 - self.objectness - classes
+
+
+def parameters(outputs: Outputs, classes: int, objectness: bool) -> dict[str, Any]:
+    """Return the keywords of `yolo_nms` that follow from the flags."""
+    options = outputs.options
+    given = {
+        "classes": outputs.chosen_classes(classes),
+        "agnostic": options.agnostic,
+        "multi_label": options.multi_label,
+    }
+    return {
+        "nc": classes,
+        "objectness": objectness,
+        **options.nms_parameters("conf_thres", "iou_thres", "max_det"),
+        **{keyword: value for keyword, value in given.items() if value},
+    }
 
 
 def _fits(outputs: Outputs) -> bool:
     has_value_per_box = any(len(tensor.dims) == 1 for tensor in outputs.tensors)  # as finished detections have
-    return len(_tables(outputs)) == 1 and not has_value_per_box
+    return len(outputs.tables) == 1 and not has_value_per_box
 
 
 def _read(outputs: Outputs) -> Head:
-    (output,) = _tables(outputs)
-    outputs.options.allow_only([*HEAD_OPTIONS, "extra_channels"], "a YOLO head")
+    (table,) = outputs.tables
+    outputs.options.allow_only([*HEAD_OPTIONS, "extra_channels", "multi_label"], "a YOLO head")
     classes = outputs.stated_classes()
     if classes is None:
         raise outputs.misfit("classes cannot be told from other channels: give --class-names or --num-classes")
-    others = tuple(tensor for tensor in outputs.tensors if tensor != output)
-    objectness, extras = _layout(outputs, output, classes, others)
-    if outputs.options.score_format == "logits":
-        raise outputs.misfit("a YOLO head must return probabilities, so --score-format logits does not apply")
-    rows = outputs.samples[output.name] if objectness else outputs.samples[output.name].transpose(0, 2, 1)
-    outputs.check_values(rows[..., :4], rows[..., 4 : 4 + objectness + classes])
+    others = tuple(tensor for tensor in outputs.tensors if tensor != table)
+    reading = _reading(outputs, table, classes, others)
+    if (score_format := outputs.options.score_format) not in (None, "probabilities"):
+        raise outputs.misfit(f"a YOLO head must return probabilities, so --score-format {score_format} does not apply")
+    rows = outputs.samples[table.name] if reading.channels_last else outputs.samples[table.name].transpose(0, 2, 1)
+    outputs.check_values(rows[..., :4], rows[..., 4 : 4 + reading.objectness + classes])
 
     nodes = NodeList("head")
-    nodes.cast(output.name, np.float32, output="prediction")
-    parameters: dict[str, Any] = {"nc": classes, "objectness": objectness}
-    parameters |= outputs.options.nms_parameters("conf_thres", "iou_thres", "max_det")
-    return Head(nodes, "yolo_nms", ["prediction"], parameters, classes, has_extras=extras > 0, others=others)
+    value = nodes.add("Transpose", table.name, perm=[0, 2, 1]) if reading.transposed else table.name
+    nodes.cast(value, np.float32, output="prediction")
+    keywords, has_extras = parameters(outputs, classes, reading.objectness), reading.extras(table, classes) > 0
+    return Head(nodes, "yolo_nms", ["prediction"], keywords, classes, has_extras=has_extras, others=others)
 
 
-def _layout(outputs: Outputs, output: Tensor, classes: int, others: tuple[Tensor, ...]) -> tuple[bool, int]:
-    """Return whether there is objectness, and the number of extra channels. Every channel must be accounted for."""
-    hints, layout = outputs.file.hints, outputs.options.layout
-    if outputs.options.extra_channels is not None:
-        extra_counts = {outputs.options.extra_channels}
-    elif (keypoints := hints.keypoint_shape) is not None:
-        if not all(isinstance(size, int) for size in keypoints):
-            raise outputs.misfit(f"its metadata's kpt_shape is {keypoints}: give the count as --extra-channels")
-        extra_counts = {int(np.prod(keypoints))}
-    else:  # a segmentation head has one coefficient for each mask prototype
-        extra_counts = {0, *(tensor.dims[0] for tensor in others if len(tensor.dims) == 3)}
-    extras_by_layout = {"yolo": output.dims[0] - 4 - classes, "yolo-objectness": output.dims[1] - 5 - classes}
-    fits = [each for each, extras in extras_by_layout.items() if extras in extra_counts and layout in (None, each)]
+def _reading(outputs: Outputs, table: Tensor, classes: int, others: tuple[Tensor, ...]) -> _Reading:
+    """Every channel must be accounted for. A transposed head is considered only if no usual one fits."""
+    layout, extra_counts = outputs.options.layout, _extra_counts(outputs, others)
+    usual, transposed = (
+        [
+            reading
+            for reading in (_Reading(False, is_transposed), _Reading(True, is_transposed))
+            if reading.extras(table, classes) in extra_counts and layout in (None, reading.layout)
+        ]
+        for is_transposed in (False, True)
+    )
+    # Channels first with one to spare is more often an angle, or a class too few, than objectness.
+    fits = usual or [reading for reading in transposed if layout or not reading.objectness]
     if not fits:
         raise outputs.misfit(
             f"{classes} classes and {' or '.join(map(str, sorted(extra_counts)))} extra channels do not fit "
-            f"{original_name(output.name)!r}: check the classes, and give masks or keypoints as --extra-channels"
+            f"{original_name(table.name)!r}: check the classes, and give masks or keypoints as --extra-channels"
+            + (", or pass --layout yolo-objectness if the fifth channel is objectness" if transposed else "")
         )
     if len(fits) > 1:
         raise outputs.misfit("both YOLO layouts fit: choose one with --layout")
-    if fits == ["yolo-objectness"] and classes == 1 and layout is None and not hints.has_objectness:
+    if layout is None:
+        _ask_if_in_doubt(outputs, table, fits[0], classes)
+    return fits[0]
+
+
+def _extra_counts(outputs: Outputs, others: tuple[Tensor, ...]) -> set[int]:
+    if outputs.options.extra_channels is not None:
+        return {outputs.options.extra_channels}
+    if (keypoints := outputs.file.hints.keypoint_shape) is not None:
+        if not all(isinstance(size, int) for size in keypoints):
+            raise outputs.misfit(f"its metadata's kpt_shape is {keypoints}: give the count as --extra-channels")
+        return {int(np.prod(keypoints))}
+    # A segmentation head has one coefficient for each mask prototype.
+    return {0, *(tensor.dims[0] for tensor in others if len(tensor.dims) == 3)}
+
+
+def _ask_if_in_doubt(outputs: Outputs, table: Tensor, reading: _Reading, classes: int) -> None:
+    canvas, has_objectness = outputs.file.canvas, outputs.file.hints.has_objectness
+    if reading.objectness and classes == 1 and not has_objectness:
         raise outputs.misfit(
             "its rows could be one class with objectness, or finished detections (box, score, class): "
-            "for the first, pass --layout yolo-objectness"
+            "for the first, pass --layout yolo-objectness, and for the second --layout rows"
         )
-    return fits[0] == "yolo-objectness", extras_by_layout[fits[0]]
+    if not reading.transposed:
+        return
+    if table.dims[1] == 6:
+        raise outputs.misfit(
+            "its rows could be a box and class scores, or finished detections (box, score, class): "
+            "for the first, pass --layout yolo, and for the second --layout rows"
+        )
+    anchored = [_ANCHORS_PER_CELL * len(grids.cells(canvas.height, canvas.width, each)) for each in grids.STRIDES]
+    if has_objectness or table.dims[0] in anchored:
+        raise outputs.misfit(
+            f"it looks like a head with objectness and {classes - 1} classes: check the classes, "
+            "or pass --layout yolo if it has no objectness"
+        )
 
 
 YOLO = Layout(
-    "one output [N,4+C+E,B]   C from --class-names or --num-classes, E from --extra-channels",
+    "one output [N,4+C+E,B] or [N,B,4+C+E]   C from --class-names or --num-classes, E from --extra-channels",
     _fits,
     _read,
     needs_flag=False,
 )
-YOLO_OBJECTNESS = YOLO._replace(form="one output [N,B,5+C+E]   the same")
+YOLO_OBJECTNESS = YOLO._replace(form="one output [N,B,5+C+E] or [N,5+C+E,B]   the same")
