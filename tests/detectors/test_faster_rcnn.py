@@ -25,36 +25,19 @@ from tests.detectors.samples import (
     photo,
     scaled,
 )
+from tests.detectors.seeded_torchvision import as_detections, seeded_rcnn, torchvision_result
 from tests.serving.live import Client
 
 # The coarsest grid is 7 x 8, so its strides are 59 and 60. Boxes can be large enough for every pooled level.
 HEIGHT, WIDTH = 416, 480
 NAMES = ["cat", 'a "quoted" {name}\\', "Käfer", "cup", "rocket"]
-
-
-def seeded_model(classes, build=detection.fasterrcnn_resnet50_fpn):
-    """Scaled so that scores spread out and boxes move, as a trained model's do."""
-    with torch.random.fork_rng(), torch.no_grad():
-        torch.manual_seed(0)
-        model = build(weights=None, weights_backbone=None, num_classes=classes)
-        for name, module in model.backbone.named_modules():
-            if isinstance(module, nn.BatchNorm2d):
-                module.momentum = 1
-                module.weight *= 0.2 if name.endswith("bn3") else 1
-        model.backbone.train()(
-            model.transform.normalize(torch.from_numpy(channels_first(photo("coffee", 256, 256))))[None]
-        )
-        model.rpn.head.cls_logits.weight *= 8
-        model.rpn.head.bbox_pred.weight *= 2
-        predictor = model.roi_heads.box_predictor
-        predictor.cls_score.weight *= 12
-        predictor.bbox_pred.weight *= 6
-    return model.eval()
+ANY = torch.zeros(3, 1024)
+RCNN, RETINANET = {"roi_heads.box_predictor.cls_score.weight": ANY}, {"head.classification_head.cls_logits.weight": ANY}
 
 
 @pytest.fixture(scope="module")
 def model():
-    return seeded_model(len(NAMES) + 1)
+    return seeded_rcnn(len(NAMES) + 1)
 
 
 @pytest.fixture(scope="module")
@@ -81,17 +64,8 @@ def client(server):
         yield client
 
 
-def on_canvas(images):
-    return torch.stack([nn.functional.pad(x, (0, WIDTH - x.shape[2], 0, HEIGHT - x.shape[1])) for x in images])
-
-
 def torchvision_detections(model, image):
-    """The whole model, but padding to our canvas, and leaving the size of `image` as it is."""
-    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(model.transform, "resize", lambda image, target: (image, target))
-        patch.setattr(model.transform, "batch_images", lambda images, size_divisible: on_canvas(images))
-        (result,) = model([torch.from_numpy(channels_first(image))])
-    return result["boxes"].numpy(), result["scores"].numpy(), result["labels"].numpy()
+    return as_detections(torchvision_result(model, image, (HEIGHT, WIDTH)))
 
 
 def test_a_batch_of_different_photos_gives_torchvisions_detections(model, client):
@@ -153,14 +127,14 @@ def test_class_names_come_from_the_server_as_text(server, tmp_path, capsys):
 
 
 def test_the_committed_configs_are_what_export_writes(tmp_path, monkeypatch):
-    state = seeded_model(91).state_dict()
+    state = seeded_rcnn(91).state_dict()
     monkeypatch.setattr(detection.FasterRCNN_ResNet50_FPN_Weights, "get_state_dict", lambda *_, **__: state)
 
     assert_matches_committed(export("faster_rcnn", tmp_path / "models", *FOR_TENSORRT, "--fp16"), "faster_rcnn")
 
 
 def test_a_checkpoint_of_the_second_version_needs_no_flag(tmp_path):
-    torch.save(seeded_model(3, detection.fasterrcnn_resnet50_fpn_v2).state_dict(), tmp_path / "v2.pth")
+    torch.save(seeded_rcnn(3, detection.fasterrcnn_resnet50_fpn_v2).state_dict(), tmp_path / "v2.pth")
 
     configs = read_configs(export("faster_rcnn", tmp_path / "models", "--weights", tmp_path / "v2.pth", "--size", 64))
 
@@ -173,7 +147,11 @@ def test_a_checkpoint_of_the_second_version_needs_no_flag(tmp_path):
     [
         (nn.Linear(1, 1), "is not a checkpoint of plain tensors"),
         ({"model": {"weight": torch.zeros(1)}}, "holds no roi_heads.box_predictor.cls_score.weight"),
-        ({"roi_heads.box_predictor.cls_score.weight": torch.zeros(3, 1024)}, "does not fit torchvision's"),
+        (RCNN, "does not fit torchvision's"),
+        (RETINANET, "holds a retinanet, not a faster_rcnn: name retinanet"),
+        (RETINANET | {"head.regression_head.bbox_ctrness.weight": ANY}, "holds torchvision's FCOS"),
+        (RCNN | {"roi_heads.mask_predictor.mask_fcn_logits.weight": ANY}, "holds a mask_rcnn"),
+        (RCNN | {"roi_heads.keypoint_predictor.kps_score_lowres.weight": ANY}, "holds a keypoint_rcnn"),
     ],
 )
 def test_another_checkpoint_is_refused(saved, cause, tmp_path, capsys):

@@ -18,7 +18,7 @@ from tests.detectors import test_raw_heads as raw
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, ROOT, export, read_configs, run
 from tests.detectors.samples import as_request, assert_same_detections, detections_of, encode, photo
-from tests.detectors.test_faster_rcnn import seeded_model
+from tests.detectors.seeded_torchvision import seeded_rcnn
 from tests.detectors.test_free_sizes import CUT
 from tests.detectors.tiny_detectors import HEIGHT, WIDTH, save, save_any_size
 from tests.serving.live import Client, assert_same, metric, wait_for
@@ -43,7 +43,7 @@ def exported(tmp_path_factory):
     save(raw.TWO_OUTPUTS, folder / "bytes", ["s", "b"], example=torch.zeros(2, HEIGHT, WIDTH, 3, dtype=torch.uint8))
     save(cut.BUSY, folder / "busy", ["dets", "mixed:0", "extras"], batch=3)
     save_any_size(CUT, folder / "free", ["dets", "masks"])
-    torch.save(seeded_model(4).state_dict(), folder / "weights.pth")
+    torch.save(seeded_rcnn(4).state_dict(), folder / "weights.pth")
 
     def exported(detector, suffix="", *flags):
         out = folder / f"{detector}{suffix}.models"

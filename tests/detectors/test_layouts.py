@@ -168,7 +168,7 @@ def test_a_graph_with_another_nms_is_refused(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "holds no graph"), (b"PK\3\4", "cannot be read as ONNX"), (None, "expected detr, faster_rcnn or")],
+    [(b"", "holds no graph"), (b"PK\3\4", "cannot be read as ONNX"), (None, "expected detr, faster_rcnn, ")],
 )
 def test_another_file_is_refused(content, cause, tmp_path, capsys):
     if content is not None:

@@ -12,8 +12,9 @@ from boxsieve.detectors.pipeline import GraphStep, Pipeline, tensors_of
 from boxsieve.detectors.sources.built_in import (
     LONG_EDGE,
     NETWORK_INPUTS,
+    box_nms_step,
+    built_in_pipeline,
     example_inputs,
-    finish_with_nms,
     imagenet_canvas,
 )
 from boxsieve.detectors.sources.tracing import trace
@@ -40,8 +41,8 @@ def pipeline(options: Options) -> Pipeline:
     _make_batch_norms_foldable(model)
     graph = trace(_Network(model, canvas), example_inputs(canvas), ["scores", "boxes"])
     steps = [GraphStep("network", graph, NETWORK_INPUTS)]
-    sources = tensors_of("network", "scores", "boxes")
-    return finish_with_nms(canvas, steps, sources, _NMS_PARAMETERS, class_names, options)
+    nms = box_nms_step(tensors_of("network", "scores", "boxes"), _NMS_PARAMETERS, options)
+    return built_in_pipeline(canvas, steps, nms, class_names, options)
 
 
 def canvas_for(options: Options) -> Canvas:

@@ -1,4 +1,4 @@
-"""What DETR and Faster R-CNN share: their canvas, their last step and their ensembles' tensors."""
+"""What the built-in detectors share: their canvas, their last step and their ensembles' tensors."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Pip
 from boxsieve.steps.canvas import Canvas, Filter, Rounding
 
 NETWORK_INPUTS = tensors_of(PREPROCESS, "images", "im_shape")
-# Both are trained at a short edge of 800 and a long one of at most 1333, which a canvas rounds up to the stride.
+# All are trained at a short edge of 800 and a long one of at most 1333, which a canvas rounds up to the stride.
 SHORT_EDGE, LONG_EDGE = 800, 1344
 _LONGEST_PHOTO = 1333
 _COARSEST_STRIDE = 32
@@ -36,17 +36,19 @@ def example_inputs(canvas: Canvas) -> dict[str, torch.Tensor]:
     return {"images": torch.zeros(1, *canvas.shape), "im_shape": torch.tensor([[canvas.height / 2, canvas.width / 2]])}
 
 
-def finish_with_nms(
+def box_nms_step(sources: Mapping[str, str], parameters: Mapping[str, Any], options: Options) -> OperatorStep:
+    defaults = {"score_thresh": 0.05, "detections_per_im": 100, "legacy_plus_one": False, **parameters}
+    given = options.nms_parameters("score_thresh", "nms", "detections_per_im")
+    return OperatorStep("nms", "box_with_nms_limit", defaults | given, sources)
+
+
+def built_in_pipeline(
     canvas: Canvas,
     steps: Sequence[GraphStep | OperatorStep],
-    nms_sources: Mapping[str, str],
-    nms_parameters: Mapping[str, Any],
+    nms: OperatorStep,
     class_names: Sequence[str] | None,
     options: Options,
 ) -> Pipeline:
-    parameters = {"score_thresh": 0.05, "detections_per_im": 100, "legacy_plus_one": False, **nms_parameters}
-    parameters |= options.nms_parameters("score_thresh", "nms", "detections_per_im")
-    nms = OperatorStep("nms", "box_with_nms_limit", parameters, nms_sources)
     return Pipeline(
         canvas,
         [*steps, nms],
