@@ -14,6 +14,7 @@ from tests.detectors.emulated_server import GPU, EmulatedServer, on_host
 from tests.detectors.repositories import FOR_TENSORRT, export
 from tests.detectors.samples import as_request, assert_same_detections, detections_of, encode, photo
 from tests.detectors.tiny_detectors import AnySize, save_any_size
+from tests.emulator.plan import OnnxPlan
 from tests.released.record import requests as released_requests
 from tests.released.test_released import STORED
 from tests.serving.test_gpu_instance import TritonTensor
@@ -125,6 +126,14 @@ def test_a_config_that_does_not_fit_the_plan_fails_the_load(repository, gpu, tmp
 
     with pytest.raises((ValueError, BoxsieveError), match=cause):
         EmulatedServer(tmp_path / "models").model("any_network")
+
+
+@pytest.mark.parametrize(("shape", "cause"), [((1, -1, 4), "values do not change"), ((2, 6, 4), "a row for each of 1")])
+def test_an_output_that_cannot_be_split_by_request_fails_the_load(repository, gpu, monkeypatch, shape, cause):
+    monkeypatch.setattr(OnnxPlan, "set_input_shapes", lambda plan, _: dict.fromkeys(plan.outputs, shape))
+
+    with pytest.raises(BoxsieveError, match=cause):
+        EmulatedServer(repository).model("any_network")
 
 
 def test_in_an_ensemble_only_the_photos_pixels_cross_to_the_gpu_as_bytes(server, gpu):

@@ -60,9 +60,11 @@ class PlanStep:
     def _run(self, batch: Sequence[Inputs]) -> list[Answer]:
         gpu, bounds = self._gpu, [0, *itertools.accumulate(map(_images, batch))]
         shapes = self._plan.set_input_shapes({name: (bounds[-1], *each.shape[1:]) for name, each in batch[0].items()})
-        for name in self._output_names:
-            if shapes[name][:1] != (bounds[-1],):
-                raise BoxsieveError(f"{name}: expected a row for each of {bounds[-1]} images, got {list(shapes[name])}")
+        for name, shape in shapes.items():
+            if -1 in shape:  # TensorRT learns such a size only while it runs
+                raise BoxsieveError(f"{name}: expected a size that the pixels' values do not change, got {list(shape)}")
+            if name in self._output_names and shape[:1] != (bounds[-1],):
+                raise BoxsieveError(f"{name}: expected a row for each of {bounds[-1]} images, got {list(shape)}")
         joined = {name: gpu.join([inputs[name] for inputs in batch], ALIGNMENT) for name in self._plan.inputs}
         outputs = {name: gpu.device.new_array(shapes[name], dtype) for name, dtype in self._plan.outputs.items()}
         self._plan.enqueue({name: address for name, (_, address) in (joined | outputs).items()}, gpu.device.stream())
