@@ -6,17 +6,18 @@ from pathlib import Path
 import cupy
 
 from boxsieve.bench import workloads
+from boxsieve.bench.shared_memory import in_gpu_memory
 from boxsieve.configs.config_text import write_model
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.launcher.server import Server
-from tests.cuda.test_live_triton import MODEL, ask_through_shared_memory, in_gpu_memory
+from tests.cuda.test_live_triton import MODEL, ask_through_shared_memory
 from tests.serving.live import Client
 
 
 def main():
     with tempfile.TemporaryDirectory() as repository:
         write_model(Path(repository), operator_config(MODEL, MODEL, instances=1))
-        server = Server([repository], triton_arguments=["--model-control-mode=explicit"])
+        server = Server([repository], client_shared_memory=True, triton_arguments=["--model-control-mode=explicit"])
         with server, Client(server.grpc_url) as client:
             free_before = cupy.cuda.runtime.memGetInfo()[0]
 
