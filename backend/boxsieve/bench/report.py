@@ -1,9 +1,9 @@
 """Tables in Markdown, charts, and the machine they were measured on."""
 
-import importlib.metadata
 import os
 import platform
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,13 @@ _HEADINGS = {
     "p99_ms": "p99 ms",
     "mean_batch": "Mean batch",
     "largest_batch": "Largest batch",
+    "over_network_ms": "Over the network ms",
+    "loaded_mb": "Loaded MB",
+    "after_load_mb": "After the requests MB",
+    "runtime": "Network run by",
+    "target": "Target",
+    "measured": "Measured",
+    "verdict": "Verdict",
 }
 
 
@@ -52,8 +59,10 @@ def machine(device: str) -> dict[str, str]:
         import torch
 
         facts["GPU"] = torch.cuda.get_device_name()
-    packages = ("boxsieve", "numpy", "numba", "torch", "torchvision", "onnxruntime")
-    return facts | {"Python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+    # Those that the run used. Metadata would miss a checkout that is not installed, and builds such as onnxruntime-gpu.
+    packages = ("boxsieve", "numpy", "numba", "cupy", "torch", "torchvision", "onnxruntime")
+    versions = {name: str(sys.modules[name].__version__) for name in packages if name in sys.modules}
+    return facts | {"Python": platform.python_version()} | versions
 
 
 def table(rows: Sequence[Row]) -> str:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from boxsieve.bench.gpu_targets import beside_targets
 from boxsieve.cli import flags
 from boxsieve.core.errors import BoxsieveError, import_extra
 
@@ -23,6 +24,9 @@ _TITLES = {
     "latency": "A photo request, from one client",
     "stalls": "Photo requests, one after another",
     "photo_load": "Photo requests under load",
+    "gpu_tensor": "A tensor in shared memory, from one client",
+    "gpu_memory": "GPU memory of a Triton that serves one form, with its CUDA pool",
+    "gpu_targets": "Targets on an H100",
     "serving": "Behind Triton",
     "scheduling": "Scheduling",
 }
@@ -53,7 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--chart", type=Path, metavar="FILE", help="draw them, as PNG or SVG")
 
     add = parser.add_argument_group(
-        "behind Triton", "perf_analyzer is fetched with pip if it is not on PATH."
+        "behind Triton", "perf_analyzer is fetched with pip if it is not on PATH. --device cuda does without it."
     ).add_argument
     add("--serving", action="store_true", help="start Triton on loopback and drive it with perf_analyzer")
     add("--concurrency", nargs="+", type=flags.positive, default=(1, 4, 16), metavar="N", help="default: 1 4 16")
@@ -69,6 +73,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.chart and arguments.chart.suffix.lower() not in (".png", ".svg"):
         raise BoxsieveError(f"--chart: expected a name that ends in .png or .svg, got {arguments.chart}")
     measured = _behind_triton(arguments) if arguments.serving else _beside_peers(arguments)
+    if arguments.device == "cuda":
+        measured["gpu_targets"] = beside_targets(measured)
     results = {group: rows for group, rows in measured.items() if rows}
     if not results:
         raise BoxsieveError(f"--only: no input or operator is called {' or '.join(arguments.only)}")
@@ -95,12 +101,23 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _behind_triton(arguments: argparse.Namespace) -> Results:
-    if arguments.device != "cpu":
-        raise BoxsieveError("--serving sends tensors in host memory, so it takes no --device")
+    if arguments.device == "cuda":
+        return _behind_triton_on_a_gpu(arguments)
     import_extra("torchvision", "bench")
     serving = import_extra("boxsieve.bench.serving", "server")
     load = serving.Load(arguments.concurrency, arguments.seeds, arguments.rounds or 1, arguments.seconds)
     results: Results = serving.measure_serving(load, arguments.only, arguments.photos, arguments.requests)
+    return results
+
+
+def _behind_triton_on_a_gpu(arguments: argparse.Namespace) -> Results:
+    if arguments.only:
+        raise BoxsieveError("--only: --serving --device cuda has one set of tables, and measures them all")
+    import_extra("torch", "bench")
+    rig = import_extra("boxsieve.bench.gpu_rig", "server").this_machine()
+    serving = import_extra("boxsieve.bench.gpu_serving", "server")
+    load = serving.Load(arguments.concurrency, arguments.seeds, arguments.rounds or 1, arguments.seconds)
+    results: Results = serving.measure_gpu_serving(rig, load, arguments.photos)
     return results
 
 
