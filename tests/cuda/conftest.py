@@ -1,7 +1,9 @@
 import os
+import sys
 
 import pytest
 
+from boxsieve.tensorrt.driver import has_gpu
 from tests import emulator
 from tests.devices import emulated_device, gpu_device
 
@@ -20,6 +22,14 @@ def emulated():
     device.reset_counts()
     yield device
     device.seed, device.memory_limit = settings
+
+
+@pytest.fixture(autouse=True)
+def _back_on_the_default_stream():
+    """A model instance makes its own stream the thread's current one, for good."""
+    yield
+    if "boxsieve.cuda.cupy_device" in sys.modules and has_gpu():
+        sys.modules["cupy"].cuda.Stream.null.use()
 
 
 @pytest.fixture(scope="package", autouse=True)
