@@ -10,7 +10,7 @@ class Part(NamedTuple):
     title: str
     seconds: float  # its time limit
     command: tuple[str, ...]
-    modules: tuple[str, ...]  # that it needs. Of "a or b", either will do
+    modules: tuple[str, ...]  # that it needs, as "a", "a or b" or "a<2"
     proof: str  # a pattern that its output has only if it did its work
     variables: Mapping[str, str] = {}
 
@@ -20,7 +20,8 @@ _TESTS = (*_ENGINE, "pytest")
 _PEERS = ("torch", "torchvision", "onnx", "onnxruntime")
 _BENCH = (*_ENGINE, *_PEERS, "cv2", "matplotlib", "tqdm")
 _TRITON = ("pytriton", "tritonclient.grpc")
-_PHOTOS = ("torch", "onnx", "onnxruntime", "PIL", "cv2", "nanoarrow", "skimage", "tqdm")
+# Under NumPy 2, a BYTES input such as a photo kills a model's process in Triton 2.51.
+_PHOTOS = ("numpy<2", "torch", "onnx", "onnxruntime", "PIL", "cv2", "nanoarrow", "skimage", "tqdm")
 _EXPORT = ("tensorrt or tensorrt_rtx", "transformers", "timm", "onnxscript", "tritonclient.grpc")
 _PASSED = r"\b\d+ passed\b"  # pytest also succeeds when every test skips
 _PYTEST = ("python", "-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider")
@@ -36,7 +37,7 @@ def parts(out: Path) -> list[Part]:
         return "boxsieve", "bench", "--device", "cuda", *words, "--json", str(out / f"{name}.json")
 
     targets = bench("targets", "--groups", "workloads", "--only", "rpn", "roi_head", "dense", "--batch", "1", "8")
-    live = _tests("gpu", "cuda/test_plans_on_a_device.py", "cuda/test_live_triton.py")
+    live, plans = (_tests("gpu", f"cuda/test_{name}.py") for name in ("live_triton", "plans_on_a_device"))
     on_hardware = _tests("not emulated", "cuda/test_instance_gpu.py", "cuda/test_on_hardware.py")
     memory = ("python", "-m", "tests.cuda.instance_memory")
     built = _tests("not detr", "detectors/test_real_plans.py")  # DETR's weights are a download
@@ -46,7 +47,8 @@ def parts(out: Path) -> list[Part]:
         Part("targets", "The operators beside their targets", 180, targets, _BENCH, "Targets on an H100"),
         Part("streams", "Streams, graphs and copies", 120, on_hardware, (*_TESTS, "torch"), _PASSED),
         _sanitized("memcheck"),
-        Part("plans", "Plans, fused models and ensembles", 420, live, (*_TESTS, *_TRITON, *_PHOTOS), _PASSED),
+        Part("tensors", "Triton with GPU tensors", 180, live, (*_TESTS, *_TRITON), _PASSED),
+        Part("plans", "Plans, fused models and ensembles", 420, plans, (*_TESTS, *_TRITON, *_PHOTOS), _PASSED),
         Part(
             "serving",
             "Fused against ensemble, and beside its target",
@@ -61,7 +63,14 @@ def parts(out: Path) -> list[Part]:
         *map(_sanitized, ("racecheck", "initcheck")),
         Part("memory", "GPU memory of one model instance", 120, memory, (*_TESTS, *_TRITON), "at batch 32"),
         Part("speed", "Speed on every input", 540, bench("bench"), _BENCH, "Every answer equals"),
-        Part("triton", "The backend's tests", 540, _tests("", "serving"), (*_TESTS, *_TRITON, *_PEERS), _PASSED),
+        Part(
+            "triton",
+            "The backend's tests",
+            540,
+            _tests("", "serving"),
+            (*_TESTS, *_TRITON, *_PEERS, "numpy<2"),
+            _PASSED,
+        ),
     ]
 
 

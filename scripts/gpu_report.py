@@ -25,8 +25,11 @@ _GRACE_SECONDS = 10  # for a part to stop its servers
 _LEAST_SHARE = 0.1  # of its time limit: with less of the budget left, a part does not start
 _MISSING = """
 import importlib.util, sys
-def is_present(name):
+def is_present(need):
+    name, _, too_new = need.partition("<")
     try:
+        if too_new:
+            return int(importlib.import_module(name).__version__.split(".")[0]) < int(too_new)
         return importlib.import_module(name) if "." in name else importlib.util.find_spec(name)
     except Exception:
         return False

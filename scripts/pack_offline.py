@@ -24,12 +24,13 @@ GROUPS = {
         *("packaging", "typing-extensions"),
     ),
     "photos": ("pillow>=11.3", "opencv-python-headless==4.11.0.86", "onnx>=1.17"),  # the last OpenCV for NumPy 1 and 2
-    "numpy1": ("numpy==1.26.4", "cupy-cuda{cuda}x==13.6.0", "fastrlock", "cuda-pathfinder>=1.3"),
+    "numpy1": ("numpy==1.26.4", "scipy==1.14.1"),  # CuPy imports any SciPy that it finds, and new ones need NumPy 2
+    "cupy13": ("cupy-cuda{cuda}x==13.6.0", "fastrlock", "cuda-pathfinder>=1.3"),  # the last CuPy for NumPy 1
     "pytest": ("pytest", "iniconfig", "packaging", "pluggy", "pygments"),
 }
-LARGEST_MIB = 52  # so that one archive and the checkout together stay under 64
+LARGEST_MIB = 48  # so that one archive and the checkout together stay under 64
 _PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)))
-_NEVER_USED = ("bin", "numpy/**/tests", "onnx/backend/test", "cv2/data/*.xml")
+_NEVER_USED = ("bin", "numpy/**/tests", "scipy/**/tests", "onnx/backend/test", "cv2/data/*.xml")
 
 
 def pack(group: str, python: str, cuda: int, out: Path) -> Path:
@@ -70,7 +71,7 @@ def main(words: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--groups", nargs="+", choices=GROUPS, default=GROUPS, help="default: all")
     add("--python", default=sysconfig.get_python_version(), help="that machine's version (default: %(default)s)")
-    add("--cuda", type=int, choices=(12, 13), default=13, help="for numpy1's CuPy (default: %(default)s)")
+    add("--cuda", type=int, choices=(12, 13), default=13, help="for the group cupy13 (default: %(default)s)")
     add("--out", type=Path, default=ARCHIVES, metavar="DIR", help="default: build/offline")
     arguments = parser.parse_args(words)
     if not re.fullmatch(r"3\.\d+", arguments.python):

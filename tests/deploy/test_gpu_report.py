@@ -56,10 +56,10 @@ def test_a_pass_names_skipped_tests_and_missed_targets(run, part, tmp_path):
 
 
 def test_what_is_missing_is_named_and_is_no_pass(run, part):
-    modules = ("json", "absent", "json.absent", "absent or json", "absent or gone")
+    modules = ("json", "absent", "json.absent", "absent or json", "absent or gone", "numpy<1", "numpy<9")
     status, verdicts = run(part("a", modules=modules, program="no-program"), part("b"))
     assert status == 3
-    assert verdicts["a"] == "SKIPPED: this machine lacks absent, json.absent, absent or gone, no-program"
+    assert verdicts["a"] == "SKIPPED: this machine lacks absent, json.absent, absent or gone, numpy<1, no-program"
     assert verdicts["b"].startswith("passed")
 
 
