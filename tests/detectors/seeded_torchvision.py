@@ -9,6 +9,8 @@ from torchvision.models import detection
 
 from tests.detectors.samples import channels_first, photo
 
+FEW_PROPOSALS = {"rpn_post_nms_top_n_test": 50}  # a box head's work does not shrink with the canvas
+
 
 @contextlib.contextmanager
 def _seeded(build, **keywords):

@@ -251,15 +251,20 @@ def stand_in_for_roi_align(path):
     onnx.save(model, path)
 
 
+def without_roi_align_unless_on_a_gpu(repository, recipe):
+    if not HAS_GPU:
+        # The parser accepts the node's inputs and attributes, and then makes a plugin, which asks for the GPU.
+        with pytest.raises(BoxsieveError, match=r"only with a GPU.*operator: RoiAlign .* plugin != nullptr"):
+            layer_types(repository, recipe)
+        stand_in_for_roi_align(repository / recipe.folder / "model.onnx")
+
+
 @PRECISIONS
 def test_the_built_in_detectors_plans_build(built_in, precision, tmp_path):
     out = export(built_in, tmp_path / "models", *FOR_TENSORRT, *precision)
     recipes = read_recipes(out)
-    if built_in == "faster_rcnn" and not HAS_GPU:
-        # The parser accepts the node's inputs and attributes, and then makes a plugin, which asks for the GPU.
-        with pytest.raises(BoxsieveError, match=r"only with a GPU.*operator: RoiAlign .* plugin != nullptr"):
-            layer_types(out, recipes[1])
-        stand_in_for_roi_align(out / recipes[1].folder / "model.onnx")
+    if built_in == "faster_rcnn":
+        without_roi_align_unless_on_a_gpu(out, recipes[1])
 
     assert run("build", out) == 0
 

@@ -1,7 +1,4 @@
 """The detectors that export knows by name. Listing them needs no torch."""
 
-BUILT_IN_DETECTORS = (
-    "detr",
-    "faster_rcnn",
-    "retinanet",
-)  # each is a module beside this one, with a function `pipeline`
+# Each is a module beside this one, with a function `pipeline`.
+BUILT_IN_DETECTORS = ("detr", "faster_rcnn", "mask_rcnn", "keypoint_rcnn", "retinanet")

@@ -53,6 +53,7 @@ class GraphStep(NamedTuple):
     largest_outputs: Mapping[str, tuple[int, ...]] | None = None  # likewise: dims on the largest canvas asked for
     from_file: bool = False  # a user's graph, and not one that export traced
     fixed_batch: int | None = None
+    plan_graph: onnx.ModelProto | None = None  # for TensorRT, where sizes within `graph` depend on values
 
 
 class OperatorStep(NamedTuple):

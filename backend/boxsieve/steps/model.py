@@ -79,6 +79,14 @@ def _step_class(config: ModelConfig) -> Callable[[ModelConfig, Resources], Step]
             from boxsieve.steps.finish.masks import MasksStep
 
             return MasksStep
+        case "pasted_masks":
+            from boxsieve.steps.finish.pasted_masks import PastedMasksStep
+
+            return PastedMasksStep
+        case "heatmap_keypoints":
+            from boxsieve.steps.finish.heatmap_keypoints import HeatmapKeypointsStep
+
+            return HeatmapKeypointsStep
         case "fused":
             from boxsieve.steps.fused import FusedStep
 

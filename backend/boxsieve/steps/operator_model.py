@@ -39,7 +39,8 @@ class OperatorModel:
     def __init__(self, config: ModelConfig) -> None:
         name = config.parameter("operator", str)
         if name not in SERVED:
-            known = ", ".join(["preprocess", "onnx", "tensorrt", "keypoints", "corners", "masks", "fused", *SERVED])
+            finishing = "keypoints", "heatmap_keypoints", "corners", "masks", "pasted_masks"
+            known = ", ".join(["preprocess", "onnx", "tensorrt", *finishing, "fused", *SERVED])
             raise ValueError(f"parameter 'operator': expected {known}; got {name!r}")
         self._config, self._operator, self._served = config, configured(OPERATORS[name], config), SERVED[name]
         self._limits, self.limit_seconds = OperatorLimits.from_config(config), read_seconds(config)

@@ -13,7 +13,7 @@ def with_edited_graphs(pipeline: Pipeline, target: Target, fp16: bool = False) -
 
 
 def _edited(step: GraphStep, target: Target, fp16: bool) -> GraphStep:
-    graph = step.graph
+    graph = step.plan_graph if step.plan_graph and target == "tensorrt" else step.graph
     if step.fixed_batch and step.fixed_batch > 1:
         graph = with_smaller_batches(graph, step.fixed_batch)
     if step.from_file:  # after the batch edit, which gathers the input's bytes

@@ -67,16 +67,11 @@ class MasksStep(FinishingStep):
         self._write(edges, of_image(tensors, image), of_image(outputs, image))
 
     def _taps(self, size: np.ndarray, transform: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
-        (height, width), (scale, offset) = size.tolist(), np.split(transform.astype(float), 2)
-        if not (1 <= height <= _LONGEST_SIDE and 1 <= width <= _LONGEST_SIDE and height * width <= _MOST_PIXELS):
-            raise ValueError(
-                f"{SIZE}: masks need a photo with sides of 1 to {_LONGEST_SIDE:,} and at most {_MOST_PIXELS:,} pixels, "
-                f"got {width:.0f} x {height:.0f}"
-            )
+        (height, width), (scale, offset) = photo_size(size), np.split(transform.astype(float), 2)
         if not (np.isfinite(transform).all() and (scale > 0).all()):
             raise ValueError(f"{TRANSFORM}: expected finite numbers and positive scales, got {transform.tolist()}")
         start, length = (tuple(each / scale / self._canvas_extent) for each in (-offset, np.array([width, height])))
-        return photo_taps((int(width), int(height)), start, length, (shape[-1], shape[-2]))
+        return photo_taps((width, height), start, length, (shape[-1], shape[-2]))
 
     def _write(self, edges: Iterable[np.ndarray], tensors: Arrays, outputs: Arrays) -> None:
         height, width = map(int, tensors[SIZE])
@@ -92,6 +87,16 @@ class MasksStep(FinishingStep):
                 output[: len(masks)] = list(masks.values())
             else:
                 output[: len(masks)], output[len(masks) :] = tensors[name][list(masks)], _PADDING.get(name, 0)
+
+
+def photo_size(size: np.ndarray) -> tuple[int, int]:
+    height, width = size.tolist()
+    if not (1 <= height <= _LONGEST_SIDE and 1 <= width <= _LONGEST_SIDE and height * width <= _MOST_PIXELS):
+        raise ValueError(
+            f"{SIZE}: masks need a photo with sides of 1 to {_LONGEST_SIDE:,} and at most {_MOST_PIXELS:,} pixels, "
+            f"got {width:.0f} x {height:.0f}"
+        )
+    return int(height), int(width)
 
 
 def _check_shapes(prototypes: Array, coefficients: Array, boxes: Array, counts: Array) -> None:
