@@ -1,8 +1,11 @@
+import functools
+
 import pytest
 from PIL import Image
 
 from tests import emulator
 from tests.detectors.emulated_server import GPU
+from tests.detectors.seeded_ultralytics import save_family
 from tests.detectors.tiny_detectors import TinyHead, save, yolo_columns
 
 
@@ -21,8 +24,15 @@ def ultralytics(tmp_path_factory):
         for name, value in settings.items():
             patch.setenv(f"YOLO_{name}", value)
         patch.setattr(Image, "open", Image.open)  # Ultralytics replaces it for the whole process
-        pytest.importorskip("ultralytics.utils.ops")
+        pytest.importorskip("ultralytics.data.augment")
         return pytest.importorskip("ultralytics")
+
+
+@pytest.fixture(scope="session")
+def ultralytics_file(ultralytics, tmp_path_factory):
+    """Return the path of a family's file, which is exported on first use."""
+    folder = tmp_path_factory.mktemp("ultralytics")
+    return functools.cache(lambda name: save_family(ultralytics, name, folder))
 
 
 @pytest.fixture

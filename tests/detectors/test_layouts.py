@@ -45,7 +45,7 @@ ASKED = {
     "keypoints that are no count": (columns(9), THREE | {"kpt_shape": ["x"]}, "", "kpt_shape is ['x']"),
     "undeclared extras": (columns(9), THREE, "", "--extra-channels"),
     "an angle channel": (columns(8), {}, "--num-classes 3", "3 classes and 0 extra channels do not fit"),
-    "oriented": (columns(8), THREE | {"task": "obb"}, "--extra-channels 1", "its task is 'obb'"),
+    "oriented": (columns(8), THREE | {"task": "obb"}, "--extra-channels 2", "its task is 'obb'"),
     "NMS-free": (rows(6, boxes=300), ONE | {"end2end": True, "stride": 32}, "", "its head needs no NMS"),
     "NMS-free, or one class": (rows(6, boxes=300), {}, "--num-classes 1", "pass --layout yolo-objectness"),
     "NMS-free without metadata": (rows(6, boxes=300), {}, "--num-classes 80", "80 classes and 0 extra channels"),

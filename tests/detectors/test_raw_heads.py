@@ -72,7 +72,7 @@ def best_class_nms(boxes, class_scores, score_threshold, iou_threshold):
 def test_mask_channels_travel_with_their_box_and_never_become_classes(client):
     pixels = torch.from_numpy(channels_first(scaled(PHOTO, WIDTH, HEIGHT)))[None]
     (prediction,), prototypes = SEGMENTER(pixels)
-    boxes, scores, classes = best_class_nms(prediction.T[:, :4], prediction.T[:, 4:7], 0.6, 0.45)
+    boxes, scores, classes = best_class_nms(prediction.T[:, :4], prediction.T[:, 4:7], 0.6, 0.7)
 
     answer = client.ask("seg", as_request(encode(PHOTO)))
     twin_answer = client.ask("seg_tensor", {"pixels": pixels.numpy()})

@@ -32,10 +32,10 @@ def with_keypoints(
     return with_finish(pipeline, step, {KEYPOINTS: Kind.KEYPOINTS})
 
 
-def with_corners(pipeline: Pipeline) -> Pipeline:
-    """For an operator whose boxes are centres, sizes and clockwise radians."""
+def with_corners(pipeline: Pipeline, box_unit: float = 1) -> Pipeline:
+    """For an operator whose boxes are centres, sizes and clockwise radians, in units of `box_unit` pixels."""
     rows = {BOXES: TensorConfig("TYPE_FP32", (4,)), CORNERS: TensorConfig("TYPE_FP32", (4, 2))}
-    step = FinishStep("corners", "corners", {}, _detections(pipeline), rows)
+    step = FinishStep("corners", "corners", {"box_unit": box_unit}, _detections(pipeline), rows)
     return with_finish(pipeline, step, {BOXES: Kind.BOXES, CORNERS: Kind.CORNERS})
 
 

@@ -1,15 +1,24 @@
 """Ultralytics' ONNX files, whose metadata says what they are."""
 
+from dataclasses import replace
 from typing import Any
 
 import onnx
 
-from boxsieve.detectors.finish import with_keypoints, with_masks
-from boxsieve.detectors.pipeline import Pipeline, Target
-from boxsieve.detectors.sources import layouts, nms_cut
-from boxsieve.detectors.sources.head import Outputs
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.detectors.finish import with_corners, with_keypoints, with_masks
+from boxsieve.detectors.pipeline import Output, Pipeline, Target
+from boxsieve.detectors.sources import layouts, nms_cut, ultralytics_nms, yolo
+from boxsieve.detectors.sources.head import Outputs, head_pipeline, with_opset
+from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
 from boxsieve.detectors.sources.onnx_file import Hints, OnnxFile, metadata_of, original_name
+from boxsieve.detectors.sources.ultralytics_heads import ROW_START, from_rows
 from boxsieve.steps.finish.mask_taps import STRIDE
+
+_PREDICT_IOU = 0.7  # its other defaults are those of `yolo_nms`
+_OTHER_TASKS = ("classify", "semantic", "depth")
+_ROW_OPTIONS = (*INPUT_OPTIONS, "num_classes", "classes", "no_nms")
+_OPSET = 11  # of the nodes that are added
 
 
 def hints(model: onnx.ModelProto) -> Hints:
@@ -29,30 +38,79 @@ def recognises(file: OnnxFile) -> bool:
 
 
 def pipeline(file: OnnxFile, target: Target) -> Pipeline:
-    if nms_cut.recognises(file):
+    """Every kind of file is first brought to the plain head, and then read as one."""
+    task, settings = file.metadata.get("task"), file.metadata.get("args")
+    if task in _OTHER_TASKS:
+        raise file.error(f"its metadata says that its task is {task!r}, and not to find objects")
+    is_oriented, is_rt_detr = task == "obb", "RTDETR" in str(file.metadata.get("head"))
+    has_nms = isinstance(settings, dict) and settings.get("nms") is True and not is_rt_detr
+    if nms_cut.recognises(file) and not has_nms:
         return nms_cut.pipeline(file, target)
-    outputs = layouts.outputs_of(file)
-    if file.metadata.get("end2end") is True:
-        raise outputs.misfit("its metadata says that its head needs no NMS: export it with end2end=False")
-    if (task := file.metadata.get("task")) in ("obb", "classify"):
-        raise outputs.misfit(f"its metadata says that its task is {task!r}, and not to find upright boxes")
-    return _finished(layouts.pipeline(outputs, target), outputs)
+    if has_nms and file.metadata.get("end2end") is not True:
+        file.options.allow_only([*_ROW_OPTIONS, "agnostic", "multi_label"], "an Ultralytics export with nms=True")
+        outputs = layouts.outputs_of(ultralytics_nms.without_nms(with_opset(file, _OPSET), is_oriented))
+    else:
+        outputs, has_nms = _plain_outputs(file, is_oriented, is_rt_detr), False
+    if outputs.options.iou_threshold is None and not outputs.options.no_nms:
+        outputs = _with_options(outputs, iou_threshold=_PREDICT_IOU)
+    if is_oriented:
+        detector = _oriented(outputs, target, ultralytics_nms.box_unit(file) if has_nms else 1)
+    else:
+        detector = _with_extras(layouts.pipeline(outputs, target), outputs)
+    return detector._replace(clips_boxes=not is_rt_detr)
 
 
-def _finished(detector: Pipeline, outputs: Outputs) -> Pipeline:
+def _plain_outputs(file: OnnxFile, is_oriented: bool, is_rt_detr: bool) -> Outputs:
+    outputs, options = layouts.outputs_of(file), file.options
+    widths = [table.dims[1] for table in outputs.tables]
+    needs_no_nms = file.metadata.get("end2end") is True or is_rt_detr
+    # As in `predict`, six columns are rows: earlier exporters wrote no `end2end`.
+    if options.layout == "rows" or not (needs_no_nms or (widths == [ROW_START] and options.layout is None)):
+        return outputs
+    if len(widths) != 1:
+        raise outputs.misfit("its head needs no NMS, so expected one output of rows")
+    kind = "an Ultralytics head that needs no NMS"
+    options.allow_only(_ROW_OPTIONS, kind)
+    if options.iou_threshold is not None:
+        raise BoxsieveError(f"--iou-threshold does not apply to {kind}")
+    outputs = replace(outputs, file=with_opset(outputs.file, _OPSET))
+    if is_rt_detr:  # its photos are stretched, and its boxes are fractions
+        canvas = replace(outputs.file.canvas, resize=options.resize or "stretch", normalized_boxes=True)
+        outputs = _with_options(replace(outputs, file=replace(outputs.file, canvas=canvas)), box_units="normalized")
+    return layouts.outputs_of(from_rows(outputs, has_corners=not (is_oriented or is_rt_detr)))
+
+
+def _oriented(outputs: Outputs, target: Target, box_unit: float) -> Pipeline:
+    """The angle is the one extra channel."""
+    if (
+        not yolo.YOLO.fits(outputs)
+        or outputs.options.layout not in (None, "yolo")
+        or outputs.options.extra_channels not in (None, 1)
+    ):
+        raise outputs.misfit("its task is 'obb', so expected one output [N,4+C+1,B] whose last channel is the angle")
+    head = yolo.YOLO.read(_with_options(outputs, layout="yolo", extra_channels=1))
+    head = head._replace(parameters={**head.parameters, "rotated": True}, has_extras=False)
+    return with_corners(head_pipeline(outputs.file, head, target), box_unit)
+
+
+def _with_extras(detector: Pipeline, outputs: Outputs) -> Pipeline:
     """Add what a detection's extra channels stand for."""
     file, extras = outputs.file, detector.outputs.get("detection_extras")
-    if extras is None or file.options.extra_channels is not None:
-        return detector
-    match file.hints.keypoint_shape, [tensor for tensor in outputs.tensors if len(tensor.dims) == 3]:
-        case [int(points), 2 | 3 as values], _:
-            return with_keypoints(detector, extras.source, points, values, clip=True)
-        case None, [prototypes]:
-            # Its `predict` drops a detection whose mask is empty. It takes only prototypes of this stride.
+    stated = file.options.extra_channels
+    match extras, file.hints.keypoint_shape, [tensor for tensor in outputs.tensors if len(tensor.dims) == 3]:
+        case Output(source), [int(points), 2 | 3 as values], _ if stated in (None, points * values):
+            return with_keypoints(detector, source, points, values, clip=True)
+        case Output(source), None, [prototypes] if stated in (None, prototypes.dims[0]):
+            # Its `predict` drops a detection whose mask is empty. All its heads have prototypes of this stride.
             drops = prototypes.dims[1] * STRIDE == file.canvas.height
-            source = detector.outputs[original_name(prototypes.name)].source
-            return with_masks(detector, extras.source, source, drop_empty=drops)
+            return with_masks(
+                detector, source, detector.outputs[original_name(prototypes.name)].source, drop_empty=drops
+            )
     return detector
+
+
+def _with_options(outputs: Outputs, **options: Any) -> Outputs:
+    return replace(outputs, file=replace(outputs.file, options=replace(outputs.options, **options)))
 
 
 def _size(value: Any) -> tuple[int, int] | None:

@@ -1,0 +1,152 @@
+"""Ultralytics' files, exported without flags, against its own `predict` on real photos."""
+
+import numpy as np
+import onnx
+import pytest
+from pycocotools import mask as coco
+
+from boxsieve.launcher.server import Server
+from tests.detectors.emulated_server import EmulatedServer
+from tests.detectors.repositories import FOR_TENSORRT, export, parameters_of, read_configs, run
+from tests.detectors.samples import as_request, encode
+from tests.detectors.seeded_ultralytics import FAMILIES, PHOTOS, SIZE
+from tests.detectors.tiny_detectors import save_constant_graph, yolo_values
+from tests.serving.live import Client
+
+ENSEMBLES = ["segment", "obb"]  # the others are served fused, since each step of an ensemble costs two processes
+
+
+@pytest.fixture(scope="module")
+def predict(ultralytics, ultralytics_file):
+    def predict(name, **settings):
+        model = ultralytics.YOLO(ultralytics_file(name))
+        settings |= {"rect": False, "retina_masks": True, "imgsz": SIZE, "device": "cpu", "verbose": False}
+        return [model.predict(each, **settings)[0] for each in PHOTOS]
+
+    return predict
+
+
+@pytest.fixture(scope="module")
+def client(ultralytics_file, tmp_path_factory):
+    out = tmp_path_factory.mktemp("served") / "models"
+    for name in FAMILIES:
+        assert run("export", ultralytics_file(name), "--out", out, *([] if name in ENSEMBLES else ["--fuse"])) == 0
+    with Server([out], models=list(FAMILIES)) as server, Client(server.grpc_url) as client:
+        yield client
+
+
+def assert_same_as_predict(ask, results, at_least=20):
+    assert sum(map(len, results)) >= at_least
+    for photo, result in zip(PHOTOS, results, strict=True):
+        answer = ask(as_request(encode(photo)))
+        count = answer.pop("num_detections").item()
+        found = {name.removeprefix("detection_"): rows[0, :count] for name, rows in answer.items()}
+        expected = (result.boxes if result.obb is None else result.obb).numpy()
+
+        assert found["classes"].tolist() == expected.cls.tolist()
+        np.testing.assert_allclose(found["scores"], expected.conf, atol=1e-3)
+        np.testing.assert_allclose(found["boxes"], expected.xyxy, atol=0.1)
+        assert ("corners" in found, "keypoints" in found) == (result.obb is not None, result.keypoints is not None)
+        if result.obb is not None:
+            np.testing.assert_allclose(found["corners"], expected.xyxyxyxy, atol=0.1)
+        if result.keypoints is not None:
+            np.testing.assert_allclose(found["keypoints"][..., :2], result.keypoints.xy, atol=0.1)
+            np.testing.assert_allclose(found["keypoints"][..., 2], result.keypoints.conf, atol=1e-3)
+        if result.masks is not None and count:
+            masks = [{"size": photo.size[::-1], "counts": each} for each in found["masks"]]
+            theirs = coco.encode(np.asfortranarray(result.masks.data.numpy().transpose(1, 2, 0)))
+            assert coco.iou(masks, theirs, [0] * count).diagonal().min() >= 0.97
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_triton_answers_as_predict_does(name, client, predict):
+    assert_same_as_predict(lambda request: client.ask(name, request), predict(name))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_so_does_an_ensemble_on_the_emulated_gpu(name, ultralytics_file, predict, gpu, tmp_path):
+    server = EmulatedServer(export(ultralytics_file(name), tmp_path / "models", *FOR_TENSORRT))
+
+    assert_same_as_predict(lambda request: server.ask(name, request), predict(name))
+    assert "pack_outputs" in {each.kernel for each in gpu.launches}
+
+
+@pytest.mark.parametrize("name", ["detect", "obb", "free_pose", "rtdetr"])
+def test_a_requests_thresholds_are_those_of_predict(name, client, predict):
+    """Without NMS, both ignore the IoU threshold."""
+    parameters = {"score_threshold": 0.1, "iou_threshold": 0.3, "max_detections": 25}
+
+    expected = predict(name, conf=0.1, iou=0.3, max_det=25)
+
+    assert_same_as_predict(lambda request: client.ask(name, request, parameters), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "settings"),
+    [
+        ("detect", "--agnostic --classes 0 79", {"agnostic_nms": True, "classes": [0, 79]}),
+        ("obb", "--agnostic", {"agnostic_nms": True}),
+        ("free_segment", "--classes 1", {"classes": [1]}),
+        ("rtdetr", "--classes 1 79", {"classes": [1, 79]}),
+        ("nms_detect", "--classes 0 1 --score-threshold 0.5", {"classes": [0, 1], "conf": 0.5}),
+    ],
+)
+def test_flags_are_those_of_predict(name, flags, settings, ultralytics_file, predict, tmp_path):
+    server = EmulatedServer(export(ultralytics_file(name), tmp_path / "models", "--fuse", *flags.split()))
+    expected = predict(name, **settings)
+
+    assert sum(map(len, expected)) < sum(map(len, predict(name)))
+    assert_same_as_predict(lambda request: server.ask(name, request), expected, at_least=5)
+
+
+def test_the_photos_reach_the_rules_that_set_families_apart(predict):
+    assert sum(map(len, predict("detect", iou=0.45))) < sum(map(len, predict("detect")))
+    assert min(result.boxes.xyxy.min() for result in predict("rtdetr") if len(result)) < -1  # it does not clip
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("nms_detect", {"conf_thres": "0.4", "iou_thres": "0.5", "max_det": "300", "agnostic": None}),
+        ("nms_segment", {"conf_thres": "0.25", "iou_thres": "0.7", "agnostic": "true"}),
+        ("nms_pose", {"max_det": "12"}),
+        ("nms_obb", {"iou_thres": "0.7", "rotated": "true", "agnostic": None}),
+    ],
+)
+def test_the_graphs_own_nms_gives_the_defaults(name, expected, ultralytics_file, tmp_path):
+    parameters = parameters_of(read_configs(export(ultralytics_file(name), tmp_path / "models"))[f"{name}_nms"])
+
+    assert {key: parameters.get(key) for key in expected} == expected
+
+
+def test_rows_are_known_without_end2end_in_the_metadata(ultralytics_file, predict, tmp_path):
+    model = onnx.load(ultralytics_file("v10"))
+    kept = {entry.key: entry.value for entry in model.metadata_props if entry.key not in ("end2end", "head", "args")}
+    onnx.helper.set_model_props(model, kept)
+    onnx.save(model, tmp_path / "v10.onnx")
+
+    server = EmulatedServer(export(tmp_path / "v10.onnx", tmp_path / "models", "--fuse"))
+
+    assert_same_as_predict(lambda request: server.ask("v10", request), predict("v10"))
+
+
+ROWS, COLUMNS = np.float32([[[1, 2, 30, 30, 0.9, 1]]]), yolo_values(1, 6, 50, axis=1)
+REFUSED = {
+    "its task is 'classify'": (np.zeros((1, 2)), {"task": "classify"}, ""),
+    "its task is 'depth'": (np.zeros((1, 1, 32, 32)), {"task": "depth"}, ""),
+    "one of 2 classes": (ROWS + 1, {"end2end": True}, ""),
+    "--iou-threshold does not apply to an Ultralytics head": (ROWS, {"end2end": True}, "--iou-threshold 0.5"),
+    "--agnostic does not apply": (ROWS, {"head": "RTDETRDecoder"}, "--agnostic"),
+    "export it again without nms=True": (ROWS, {"args": {"nms": True}}, ""),
+    "2 classes and 1 extra channels do not fit": (COLUMNS, {"task": "obb"}, ""),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refused(message, tmp_path, capsys):
+    output, metadata, flags = REFUSED[message]
+    metadata = {"task": "detect", "names": ["a", "b"]} | metadata
+    path = save_constant_graph(tmp_path / "model.onnx", {"output0": output}, metadata=metadata)
+
+    assert run("export", path, "--out", tmp_path / "models", *flags.split()) == 1
+    assert message in capsys.readouterr().err
