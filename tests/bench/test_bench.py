@@ -10,6 +10,7 @@ from PIL import Image
 from boxsieve.bench import answers, cases, operators, report, tensorrt_peer
 from boxsieve.cli.main import main
 from boxsieve.ops import OPERATORS
+from tests.detectors.test_yolox import YOLOX
 
 QUICK = operators.Settings("cpu", seeds=1, rounds=1)
 CASES = cases.WORKLOADS + cases.HARD + cases.OTHER_OPERATORS
@@ -76,6 +77,15 @@ def test_perf_analyzer_drives_each_model_over_both_transports(tmp_path):
     assert "<svg" in chart.read_text()
 
 
+@pytest.mark.skipif(not YOLOX.is_file(), reason="needs the trained detectors in ../shared")
+def test_a_trained_yolox_is_measured_beside_its_hand_written_model(tmp_path):
+    words = ["--only", "yolox", "--yolox", str(YOLOX), "--concurrency", "2", "--seconds", "1"]
+    assert main(["bench", "--serving", *words, "--json", str(tmp_path / "yolox.json")]) == 0
+    written, models = json.loads((tmp_path / "yolox.json").read_text()), ["fused", "ensemble", "by_hand"]
+    assert [row["model"] for row in written["latency"]] == ["in process", *models]
+    assert [row["model"] for row in written["photo_load"] if row["requests_per_second"] > 0] == models
+
+
 def test_photo_requests_are_measured_in_both_forms_beside_their_peers(tmp_path):
     results, chart = tmp_path / "photos.json", tmp_path / "photos.png"
     words = ["--only", "photos", "nms", "--concurrency", "2", "--seconds", "1", "--requests", "20"]
@@ -87,7 +97,7 @@ def test_photo_requests_are_measured_in_both_forms_beside_their_peers(tmp_path):
             (model, row["median_ms"] / baseline["median_ms"])
             for model, row in zip(["served_baseline", *models], served, strict=True)
         ]
-        assert [row["model"] for row in written["photo_load"] if row["input"] == name] == models
+        assert [row["model"] for row in written["photo_load"] if row["input"] == name] == [*models, "fused_unbatched"]
     assert [(row["model"], row["requests"]) for row in written["stalls"]] == [("fused", 20), ("ensemble", 20)]
     assert written["fresh_sizes"]
     assert chart.is_file()

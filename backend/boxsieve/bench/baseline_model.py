@@ -21,7 +21,7 @@ class TritonPythonModel:
             for output in config["output"]
         }
         if self._job == "prepare":
-            from boxsieve.bench.photo_models import prepare_in_process
+            from boxsieve.bench.letterbox import prepare_in_process
 
             self._prepare = prepare_in_process
         elif self._job != "nothing":

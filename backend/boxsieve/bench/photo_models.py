@@ -1,16 +1,17 @@
-"""The models and photos of the whole-request benchmark. The network is a YOLO head that costs nothing."""
+"""The models and photos of the whole-request benchmark."""
 
 import io
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import cv2
 import numpy as np
 import onnx
 from PIL import Image
 
 from boxsieve.bench import inputs
+from boxsieve.bench.letterbox import SIDE
 from boxsieve.configs.config_text import write_model
 from boxsieve.configs.scheduling import INSTANCES
 from boxsieve.core.errors import BoxsieveError, import_extra
@@ -20,8 +21,12 @@ from boxsieve.detectors.options import Options
 from boxsieve.steps.photos import decode_photo, open_photo
 
 FUSED, ENSEMBLE, BY_HAND, SERVED_BASELINE = "fused", "ensemble", "by_hand", "served_baseline"
-SIDE, _GREY, _FULL_HD = 640, (114, 114, 114), (1920, 1080)
-OPTIONS = Options(num_classes=80, score_threshold=0.25, iou_threshold=0.45, max_detections=300)
+UNBATCHED = "fused_unbatched"
+SCORE_THRESHOLD, IOU_THRESHOLD, MAX_DETECTIONS = 0.25, 0.45, 300
+OPTIONS = Options(
+    num_classes=80, score_threshold=SCORE_THRESHOLD, iou_threshold=IOU_THRESHOLD, max_detections=MAX_DETECTIONS
+)
+_FULL_HD = (1920, 1080)
 
 
 def photo_sets(paths: Sequence[Path]) -> dict[str, list[bytes]]:
@@ -37,25 +42,6 @@ def photo_sets(paths: Sequence[Path]) -> dict[str, list[bytes]]:
     except ValueError as error:
         raise BoxsieveError(f"--photos: {error}") from error
     return {"photos": given, "1080p": [_as_jpeg(photo.resize(_FULL_HD)) for photo in photos]}
-
-
-def prepare_in_process(encoded: bytes) -> tuple[np.ndarray, float, tuple[int, int], tuple[int, int]]:
-    """The baseline: OpenCV's decode, resize and border, then NumPy's float32 planes.
-
-    Also returns the scale, the left and top borders, and the photo's width and height.
-    """
-    photo = np.asarray(cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR))
-    size, scale = (photo.shape[1], photo.shape[0]), SIDE / max(photo.shape[:2])
-    width, height = (max(round(side * scale), 1) for side in size)
-    if (width, height) != size:
-        photo = cv2.resize(photo, (width, height), interpolation=cv2.INTER_LINEAR)
-    left, top = (SIDE - width) // 2, (SIDE - height) // 2
-    canvas = cv2.copyMakeBorder(
-        photo, top, SIDE - height - top, left, SIDE - width - left, cv2.BORDER_CONSTANT, value=_GREY
-    )
-    planes = np.ascontiguousarray(canvas[..., ::-1].transpose(2, 0, 1), np.float32)
-    planes /= 255
-    return planes[None], scale, (left, top), size
 
 
 def write_free_head(path: Path) -> Path:
@@ -77,28 +63,42 @@ def write_free_head(path: Path) -> Path:
     return path
 
 
-def write_repositories(folder: Path) -> list[Path]:
-    """Export the head in both forms, and beside them write the model that people write by hand, and the baseline."""
+def write_free_head_models(folder: Path) -> list[Path]:
+    """Also write the baseline as a model, and a fused one that takes one request at a time."""
     head = write_free_head(folder / "head.onnx")
+    export(str(head), folder / UNBATCHED, replace(OPTIONS, max_batch_size=1), name=UNBATCHED, fuse=True)
+    _write_python_model(folder / SERVED_BASELINE, "baseline_model.py", {"job": "prepare"})
+    return [*_write_contenders(folder, head, OPTIONS, "Yolo"), folder / UNBATCHED, folder / SERVED_BASELINE]
+
+
+def write_yolox_models(folder: Path, graph: Path) -> list[Path]:
+    return _write_contenders(folder, graph, replace(OPTIONS, num_classes=None, layout="yolox"), "Yolox")
+
+
+def _write_contenders(folder: Path, graph: Path, options: Options, recipe: str) -> list[Path]:
+    """Export the graph in both forms, and serve `recipe`, a class of `by_hand`, beside them."""
     for name in (FUSED, ENSEMBLE):
-        export(str(head), folder / name, OPTIONS, name=name, fuse=name == FUSED)
-    rows = OPTIONS.max_detections
-    outputs = {"num_detections": ("INT32", [1]), "detection_boxes": ("FP32", [rows, 4])}
-    outputs |= {"detection_scores": ("FP32", [rows]), "detection_classes": ("INT32", [rows])}
+        export(str(graph), folder / name, options, name=name, fuse=name == FUSED)
+    shutil.copy(graph, _write_python_model(folder / BY_HAND, "by_hand_model.py", {"recipe": recipe}) / "network.onnx")
+    return [folder / name for name in (FUSED, ENSEMBLE, BY_HAND)]
+
+
+def _write_python_model(repository: Path, source: str, parameters: dict[str, str]) -> Path:
+    """The model has its repository's name. Return its version folder."""
+    outputs = {"num_detections": ("INT32", [1]), "detection_boxes": ("FP32", [MAX_DETECTIONS, 4])}
+    outputs |= {"detection_scores": ("FP32", [MAX_DETECTIONS]), "detection_classes": ("INT32", [MAX_DETECTIONS])}
     config = {
-        "name": BY_HAND,
+        "name": repository.name,
         "backend": "python",
         "max_batch_size": 1,
         "input": [{"name": "image", "data_type": "TYPE_STRING", "dims": [1]}],
         "output": [{"name": name, "data_type": f"TYPE_{kind}", "dims": dims} for name, (kind, dims) in outputs.items()],
         "instance_group": [{"count": INSTANCES, "kind": "KIND_CPU"}],
+        "parameters": parameters,
     }
-    version = write_model(folder / BY_HAND, config) / "1"
-    shutil.copy(Path(__file__).with_name("by_hand_model.py"), version / "model.py")
-    shutil.copy(head, version)
-    baseline = write_model(folder / BY_HAND, config | {"name": SERVED_BASELINE, "parameters": {"job": "prepare"}})
-    shutil.copy(Path(__file__).with_name("baseline_model.py"), baseline / "1" / "model.py")
-    return [folder / name for name in (FUSED, ENSEMBLE, BY_HAND)]
+    version = write_model(repository, config) / "1"
+    shutil.copy(Path(__file__).with_name(source), version / "model.py")
+    return version
 
 
 def _as_jpeg(photo: Image.Image) -> bytes:

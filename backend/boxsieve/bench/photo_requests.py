@@ -13,15 +13,17 @@ import numpy as np
 import tritonclient.grpc as grpc
 from tqdm import tqdm
 
+from boxsieve.bench.letterbox import prepare_in_process
 from boxsieve.bench.perf_analyzer import Load, PerfAnalyzer
 from boxsieve.bench.photo_models import (
     BY_HAND,
     ENSEMBLE,
     FUSED,
     SERVED_BASELINE,
+    UNBATCHED,
     photo_sets,
-    prepare_in_process,
-    write_repositories,
+    write_free_head_models,
+    write_yolox_models,
 )
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.server import Server
@@ -38,14 +40,37 @@ def measure_photo_requests(
     load: Load, analyzer: PerfAnalyzer, folder: Path, photos: Sequence[Path], requests: int
 ) -> dict[str, list[Row]]:
     """`requests` is how many each export is sent one after another, to find stalls."""
-    sets = photo_sets(photos)
-    with Server(write_repositories(folder)) as server, grpc.InferenceServerClient(server.grpc_url) as client:
+    sets, timed = photo_sets(photos), (SERVED_BASELINE, *_MODELS)
+    server = Server(write_free_head_models(folder), models=(*timed, UNBATCHED))
+    with server, grpc.InferenceServerClient(server.grpc_url) as client:
         for photo in itertools.chain(*sets.values()):
-            _compare_answers(client, photo)
+            _compare_answers(client, photo, 0.51 / prepare_in_process(photo)[1])
         return {
-            "latency": [row for name in sets for row in _latencies(client, name, sets[name], load.rounds)],
+            "latency": [
+                row
+                for name in sets
+                for row in _latencies(client, timed, name, sets[name], load.rounds, prepare_in_process)
+            ],
             "stalls": [_stalls(client, model, sets["photos"], requests) for model in (FUSED, ENSEMBLE)],
-            "photo_load": _under_load(analyzer, server.grpc_url, sets, load),
+            "photo_load": _under_load(analyzer, server.grpc_url, (*_MODELS, UNBATCHED), sets, load),
+        }
+
+
+def measure_yolox_requests(
+    load: Load, analyzer: PerfAnalyzer, folder: Path, photos: Sequence[Path], graph: Path
+) -> dict[str, list[Row]]:
+    """A trained detector. Its baseline is all of the hand-written model's work, without a server."""
+    from boxsieve.bench.by_hand import Yolox
+
+    name, encoded = "YOLOX", photo_sets(photos)["photos"]
+    server = Server(write_yolox_models(folder, graph), models=_MODELS)
+    with server, grpc.InferenceServerClient(server.grpc_url) as client:
+        by_hand = Yolox(graph)
+        for photo in encoded:
+            _compare_answers(client, photo, 1.01 / by_hand.prepare(photo)[1])
+        return {
+            "latency": _latencies(client, _MODELS, name, encoded, load.rounds, by_hand.detect),
+            "photo_load": _under_load(analyzer, server.grpc_url, _MODELS, {name: encoded}, load),
         }
 
 
@@ -63,10 +88,17 @@ def _milliseconds(run: Callable[[bytes], object], photos: Sequence[bytes], calls
     return times
 
 
-def _latencies(client: Any, name: str, photos: Sequence[bytes], rounds: int) -> list[Row]:
+def _latencies(
+    client: Any,
+    models: Sequence[str],
+    name: str,
+    photos: Sequence[bytes],
+    rounds: int,
+    baseline: Callable[[bytes], object],
+) -> list[Row]:
     """Contenders take turns, so that a busy machine slows them all alike."""
-    contenders: dict[str, Callable[[bytes], object]] = {BASELINE: prepare_in_process}
-    contenders |= {model: functools.partial(ask, client, model) for model in (SERVED_BASELINE, *_MODELS)}
+    contenders: dict[str, Callable[[bytes], object]] = {BASELINE: baseline}
+    contenders |= {model: functools.partial(ask, client, model) for model in models}
     times: dict[str, list[float]] = defaultdict(list)
     for _ in range(rounds * _TURNS_PER_ROUND):
         for model, run in contenders.items():
@@ -88,10 +120,10 @@ def _stalls(client: Any, model: str, photos: Sequence[bytes], requests: int) -> 
     }
 
 
-def _under_load(analyzer: PerfAnalyzer, url: str, sets: PhotoSets, load: Load) -> list[Row]:
+def _under_load(analyzer: PerfAnalyzer, url: str, models: Sequence[str], sets: PhotoSets, load: Load) -> list[Row]:
     data = {name: analyzer.write_photos(name, photos) for name, photos in sets.items()}
     samples = defaultdict(list)
-    for point in tqdm(list(itertools.product(sets, load.concurrencies, _MODELS)) * load.rounds, "photos", disable=None):
+    for point in tqdm(list(itertools.product(sets, load.concurrencies, models)) * load.rounds, "photos", disable=None):
         name, concurrency, model = point
         samples[point].append(analyzer.run(url, model, data[name], concurrency, False, load.seconds))
     return [
@@ -101,10 +133,9 @@ def _under_load(analyzer: PerfAnalyzer, url: str, sets: PhotoSets, load: Load) -
     ]
 
 
-def _compare_answers(client: Any, photo: bytes) -> None:
+def _compare_answers(client: Any, photo: bytes, box_tolerance: float) -> None:
     """By hand, both axes are scaled back alike, although the scaled size was rounded: hence the boxes' tolerance."""
     *ours, theirs = (ask(client, model, photo) for model in _MODELS)
-    scale = prepare_in_process(photo)[1]
-    for name, tolerance in {"detection_scores": 0, "detection_classes": 0, "detection_boxes": 0.51 / scale}.items():
+    for name, tolerance in {"detection_scores": 0, "detection_classes": 0, "detection_boxes": box_tolerance}.items():
         if not all(np.allclose(each.as_numpy(name), theirs.as_numpy(name), rtol=0, atol=tolerance) for each in ours):
             raise BoxsieveError(f"the exports and the model written by hand give different {name}")

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from boxsieve.bench.fresh_sizes import measure_fresh_sizes
 from boxsieve.bench.perf_analyzer import Load, PerfAnalyzer
-from boxsieve.bench.photo_requests import measure_photo_requests
+from boxsieve.bench.photo_requests import measure_photo_requests, measure_yolox_requests
 from boxsieve.bench.served_models import BOXSIEVE, NOTHING, TORCHVISION, Scenario, scenarios, write_repository
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.server import Server
@@ -24,9 +24,9 @@ _PLAIN, _SHARED = "gRPC", "shared memory"
 
 
 def measure_serving(
-    load: Load, only: Sequence[str] = (), photos: Sequence[Path] = (), requests: int = 12_000
+    load: Load, only: Sequence[str] = (), photos: Sequence[Path] = (), requests: int = 12_000, yolox: Path | None = None
 ) -> dict[str, list[Row]]:
-    """Return the rows of each table. `photos` and `requests` are for the tables of whole photo requests."""
+    """Return the rows of each table. The last three are for whole photo requests, and `yolox` is an ONNX file."""
     results: dict[str, list[Row]] = defaultdict(list)
     if not only or "nms" in only:
         results["fresh_sizes"] = measure_fresh_sizes(3 * load.rounds)
@@ -34,6 +34,10 @@ def measure_serving(
         analyzer = PerfAnalyzer(Path(scratch))
         if not only or "photos" in only:
             results |= measure_photo_requests(load, analyzer, Path(tempfile.mkdtemp(dir=scratch)), photos, requests)
+        if yolox:
+            trained = measure_yolox_requests(load, analyzer, Path(tempfile.mkdtemp(dir=scratch)), photos, yolox)
+            for table, rows in trained.items():
+                results[table] += rows
         for scenario in scenarios():
             if only and scenario.name not in only:
                 continue

@@ -63,6 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", nargs="+", type=flags.positive, default=(1, 4, 16), metavar="N", help="default: 1 4 16")
     add("--seconds", type=flags.positive, default=3, metavar="S", help="of each measurement (default: %(default)s)")
     add("--photos", nargs="+", type=Path, default=(), metavar="FILE", help="for --only photos (default: three samples)")
+    add("--yolox", type=Path, metavar="FILE", help="also serve this trained YOLOX, which --only yolox measures alone")
     add("--requests", type=flags.positive, default=12_000, metavar="N", help="to find stalls (default: %(default)s)")
 
 
@@ -72,6 +73,8 @@ def run(arguments: argparse.Namespace) -> int:
         path.parent.mkdir(parents=True, exist_ok=True)
     if arguments.chart and arguments.chart.suffix.lower() not in (".png", ".svg"):
         raise BoxsieveError(f"--chart: expected a name that ends in .png or .svg, got {arguments.chart}")
+    if arguments.yolox and not (arguments.serving and arguments.device == "cpu" and arguments.yolox.is_file()):
+        raise BoxsieveError(f"--yolox: expected an ONNX file, with --serving on the CPU, got {arguments.yolox}")
     measured = _behind_triton(arguments) if arguments.serving else _beside_peers(arguments)
     if arguments.device == "cuda":
         measured["gpu_targets"] = beside_targets(measured)
@@ -106,7 +109,9 @@ def _behind_triton(arguments: argparse.Namespace) -> Results:
     import_extra("torchvision", "bench")
     serving = import_extra("boxsieve.bench.serving", "server")
     load = serving.Load(arguments.concurrency, arguments.seeds, arguments.rounds or 1, arguments.seconds)
-    results: Results = serving.measure_serving(load, arguments.only, arguments.photos, arguments.requests)
+    results: Results = serving.measure_serving(
+        load, arguments.only, arguments.photos, arguments.requests, arguments.yolox
+    )
     return results
 
 
