@@ -14,6 +14,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torchvision.ops import batched_nms, box_convert, box_iou
 from torchvision.transforms.functional import normalize
+from transformers import DetrImageProcessorPil
 
 from boxsieve.detectors import detr
 from boxsieve.detectors.options import Options
@@ -24,7 +25,7 @@ from tests.detectors.samples import as_request, assert_same_detections, channels
 from tests.serving.live import PATIENCE, Client, assert_same
 
 COCO_SAMPLE = Path(os.environ.get("BOXSIEVE_COCO_SAMPLE", ROOT.parent / "shared" / "coco_sample"))
-REFERENCE_AP = 0.448  # the same weights on each photo alone, without padding, a threshold or NMS
+REFERENCE_AP = 0.4454  # transformers on each photo alone, with its own processor and no threshold
 CANVAS = 1344
 
 
@@ -38,8 +39,13 @@ def repositories(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(repositories):
-    with Server(repositories[:1]) as server:
+def without_nms(tmp_path_factory):
+    return export("detr", tmp_path_factory.mktemp("no_nms") / "models", "--no-nms", "--name", "no_nms")
+
+
+@pytest.fixture(scope="module")
+def server(repositories, without_nms):
+    with Server([repositories[0], without_nms], models=["detr", "no_nms"]) as server:
         yield server
 
 
@@ -91,6 +97,28 @@ def test_gives_the_detections_of_transformers(server):
         assert_same_detections(detections_of(answer, row), expected, box_tolerance=0.05)
 
 
+def test_without_nms_a_photo_gets_what_transformers_gives_it_alone(server):
+    photos, processor, model = (
+        [photo("coffee"), photo("astronaut", 300, 400)],
+        DetrImageProcessorPil(),
+        detr.load_model(),
+    )
+
+    with Client(server.grpc_url) as client:
+        answer = client.ask(
+            "no_nms", as_request(*map(encode, photos)), {"score_threshold": "0", "iou_threshold": "0.1"}
+        )
+
+    for row, image in enumerate(photos):
+        with torch.no_grad():
+            outputs = model(**processor(image, return_tensors="pt"))
+        (result,) = processor.post_process_object_detection(outputs, 0, [image.size[::-1]])
+        assert len(result["scores"]) == 100
+        assert result["boxes"].min() < -0.1
+        expected = result["boxes"], result["scores"], result["labels"]
+        assert_same_detections(detections_of(answer, row), expected, box_tolerance=0.05)
+
+
 def test_half_precision_finds_the_same_objects(repositories):
     feeds = {"images": on_canvas(photo("coffee"), 1200, 800)[0].numpy(), "im_shape": np.float32([[800, 1200]])}
     graphs = [folder / "detr_network" / "1" / "model.onnx" for folder in repositories[:2]]
@@ -106,11 +134,12 @@ def test_half_precision_finds_the_same_objects(repositories):
 
 @pytest.mark.skipif(not COCO_SAMPLE.is_dir(), reason="set BOXSIEVE_COCO_SAMPLE to the folder of the COCO sample")
 def test_average_precision_on_the_coco_sample(server, capsys):
+    flags = ["--model", "no_nms", "--score-threshold", 0]
     truth = COCO(COCO_SAMPLE / "instances.json")
     ids = {str(COCO_SAMPLE / image["file_name"]): image["id"] for image in truth.dataset["images"]}
     capsys.readouterr()
 
-    assert run("detect", *ids, "--model", "detr", "--url", server.grpc_url, "--json") == 0
+    assert run("detect", *ids, *flags, "--url", server.grpc_url, "--json") == 0
 
     results = [
         {
@@ -127,7 +156,7 @@ def test_average_precision_on_the_coco_sample(server, capsys):
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
-    assert evaluation.stats[0] == pytest.approx(REFERENCE_AP, abs=0.02)
+    assert evaluation.stats[0] == pytest.approx(REFERENCE_AP, abs=0.001)
 
 
 def test_the_demo_prints_and_draws_the_objects_and_exports_once(tmp_path):
@@ -164,6 +193,7 @@ def test_the_demo_prints_and_draws_the_objects_and_exports_once(tmp_path):
     [
         (["--size", "500"], "--size: expected multiples of 32, got 500x500"),
         (["--resize", "stretch"], "--resize does not apply to detr"),
+        (["--no-nms", "--iou-threshold", "0.5"], "--iou-threshold does not apply with --no-nms"),
         (["--weights", "missing"], "--weights: expected a folder"),
     ],
 )

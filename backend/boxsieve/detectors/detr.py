@@ -1,5 +1,11 @@
-"""DETR: one network, then `box_with_nms_limit` for the threshold, the order and the rare duplicate."""
+"""DETR: one network, then `box_with_nms_limit` for the threshold, the order and the rare duplicate.
 
+With `--no-nms` it gives what transformers gives for the photo alone: nothing is suppressed or clipped, and the canvas's
+padding has no effect.
+"""
+
+import contextlib
+import functools
 from pathlib import Path
 
 import torch
@@ -32,17 +38,19 @@ _NMS_PARAMETERS = {
 
 
 def pipeline(options: Options) -> Pipeline:
-    options.allow_only(["weights"], "detr")
+    options.allow_only(["weights", "no_nms"], "detr")
     canvas = canvas_for(options)
+    nms = box_nms_step(tensors_of("network", "scores", "boxes"), _NMS_PARAMETERS, options)
     model = load_model(options.weights)
     labels = model.config.id2label
     class_names = options.class_names or [labels[index] for index in range(len(labels))]
     check_class_count(class_names, len(labels))
     _make_batch_norms_foldable(model)
-    graph = trace(_Network(model, canvas), example_inputs(canvas), ["scores", "boxes"])
+    graph = trace(
+        _Network(model, canvas, hides_padding=bool(options.no_nms)), example_inputs(canvas), ["scores", "boxes"]
+    )
     steps = [GraphStep("network", graph, NETWORK_INPUTS)]
-    nms = box_nms_step(tensors_of("network", "scores", "boxes"), _NMS_PARAMETERS, options)
-    return built_in_pipeline(canvas, steps, nms, class_names, options)
+    return built_in_pipeline(canvas, steps, nms, class_names, options)._replace(clips_boxes=not options.no_nms)
 
 
 def canvas_for(options: Options) -> Canvas:
@@ -73,16 +81,27 @@ def load_model(folder: Path | None = None) -> nn.Module:
 class _Network(nn.Module):
     """Returns `scores` [N,Q,C+1], zero but for each query's best class, and `boxes` [N,Q,4] in canvas pixels."""
 
-    def __init__(self, model: nn.Module, canvas: Canvas) -> None:
+    def __init__(self, model: nn.Module, canvas: Canvas, hides_padding: bool) -> None:
         super().__init__()
-        self.model = model
-        self.mask_rows = torch.arange(0.0, canvas.height, _MASK_STRIDE).view(1, -1, 1)
-        self.mask_columns = torch.arange(0.0, canvas.width, _MASK_STRIDE).view(1, 1, -1)
+        self.model, self.canvas, self.hides_padding = model, canvas, hides_padding
 
     def forward(self, images: torch.Tensor, im_shape: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         height, width = im_shape[:, 0:1, None], im_shape[:, 1:2, None]
-        mask = (self.mask_rows < height) & (self.mask_columns < width)
-        result = self.model(pixel_values=images, pixel_mask=mask.float())
+
+        @functools.cache
+        def mask(stride: int) -> torch.Tensor:
+            rows, columns = (torch.arange(0.0, side, stride) for side in (self.canvas.height, self.canvas.width))
+            return ((rows.view(1, -1, 1) < height) & (columns.view(1, 1, -1) < width)).float()
+
+        def zero_padding(_: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+            """DETR's own mask reaches only its attention. Beside a photo alone, the backbone's layers read zeros."""
+            stride = self.canvas.height // int(inputs[0].shape[2])
+            return inputs[0] * mask(stride)[:, None] if stride > 1 else inputs[0]
+
+        with contextlib.ExitStack() as hooks:
+            for layer in filter(_reads_neighbours, self.model.modules()) if self.hides_padding else ():
+                hooks.enter_context(layer.register_forward_pre_hook(zero_padding))
+            result = self.model(pixel_values=images, pixel_mask=mask(_MASK_STRIDE))
 
         probabilities = result.logits.softmax(-1)
         objects, no_object = probabilities[..., :-1], probabilities[..., -1:]
@@ -91,6 +110,10 @@ class _Network(nn.Module):
         centres, sizes = result.pred_boxes[..., :2], result.pred_boxes[..., 2:]
         corners = torch.cat([centres - sizes / 2, centres + sizes / 2], -1)
         return torch.cat([best, no_object], -1), corners * torch.cat([width, height, width, height], -1)
+
+
+def _reads_neighbours(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.MaxPool2d) or (isinstance(layer, nn.Conv2d) and layer.kernel_size != (1, 1))
 
 
 def _make_batch_norms_foldable(module: nn.Module) -> None:
