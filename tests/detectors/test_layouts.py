@@ -68,7 +68,6 @@ ASKED = {
     "logits": (pair(50, 3) | {"s": np.full((1, 50, 3), -4)}, {}, "--box-format xyxy", "with --score-format"),
     "finished detections": (pair(50) | {"labels": np.zeros((1, 50))}, {}, "", "do not fit any layout"),
     "undecoded grids": ({f"p{n}": np.zeros((1, 255, n, n)) for n in (2, 4)}, THREE, "", "do not fit any layout"),
-    "no batch axis": ({"output0": np.zeros((50, 6))}, THREE, "", "expected batch-first outputs"),
 }
 
 
@@ -101,7 +100,7 @@ def test_a_doubt_lists_the_outputs_the_forms_and_the_flag(case, tmp_path, capsys
     [
         ((1, 3, "h", "w"), "", "choose them with --size"),
         ((1, 3, 32, 32), "--size 64", "--size differs from the graph's own 32x32"),
-        ((1, 1, 32, 32), "", "expected one input, [N,3,H,W] or [N,H,W,3]"),
+        ((1, 2, 32, 32), "", "expected one input, [N,3,H,W] or [N,H,W,3]"),
         ((1, 3, 32, 32), "--max-batch-size 4", "batch size is fixed at 1"),
         ((1, 3, 32, 32), "--mean 124 116 104", "add --pixel-range 255"),
         ((1, 3, 32, 32), "--std 1 0 1", "std: expected three positive numbers"),

@@ -42,7 +42,7 @@ ORIGIN = struct.Struct("qiii4x")  # a plan's scratch offset, and its first group
 WORK = struct.Struct("qqqqi4x")  # addresses of images, segments, groups and rows; the first rank of the wave
 SET_UP = struct.Struct(f"{WORK.size}sqqii{INLINE_TABLE_BYTES}s")  # work, scratch, upload, count, rows only, table
 COPY = struct.Struct(f"qqqii{MAX_AXES}q{MAX_AXES}q")  # source, target, count, item size, axes, shape, strides
-NORMALIZE = struct.Struct("3q9i4x")  # see `normalize_launch`
+NORMALIZE = struct.Struct("3q10i")  # see `normalize_launch`
 MASK_EDGES = struct.Struct("8q6i")  # see `mask_edges_launch`
 
 Geometry: TypeAlias = tuple[str, int, int, int]  # a launch without its argument
@@ -111,9 +111,9 @@ def copy_launch(source: Strided, target: int) -> Launch:
 
 
 def normalize_launch(
-    addresses: tuple[int, int, int], width: int, height: int, placement: Sequence[int], form: tuple[int, bool, bool]
+    addresses: tuple[int, int, int], width: int, height: int, placement: Sequence[int], form: tuple[int, ...]
 ) -> Launch:
-    """`addresses` are of the pixels, the table and the image. `form` is the item size, channels last, and BGR."""
+    """`addresses` are of the pixels, the table and the image. `form`: item size, channels last, BGR, channels."""
     geometry = spread("normalize_canvas", tiles(width, THREADS["normalize_canvas"]), height)
     return (*geometry, NORMALIZE.pack(*addresses, width, height, *placement, *form))
 

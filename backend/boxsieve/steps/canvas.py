@@ -1,14 +1,16 @@
-"""The fixed-size tensor that a network takes, and where a photo lies on it."""
+"""The tensor that a network takes, and where a photo lies on it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-Resize = Literal["letterbox", "pad", "stretch"]
+Resize = Literal["letterbox", "pad", "stretch", "fit"]
 Filter = Literal["opencv", "pillow"]  # both are bilinear, but Pillow's averages when it shrinks
-Rounding = Literal["nearest", "torchvision", "detr"]
+Rounding = Literal["nearest", "torchvision", "detr", "yolos"]
+_YOLOS_PATCH = 16
 
 
 class Placement(NamedTuple):
@@ -24,12 +26,13 @@ class Placement(NamedTuple):
 class Canvas:
     """A tensor value is `(pixel / 255 * pixel_range - mean) / std`, with `mean` and `std` in the tensor's order.
 
+    With one `mean` and `std`, the tensor has one channel: the photo in grey.
     The defaults are those of stored configs, which leave them out.
     """
 
     height: int
     width: int
-    resize: Resize = "letterbox"  # centred; "pad" keeps the photo in the top left corner
+    resize: Resize = "letterbox"  # centred; "pad" keeps the photo in the top left corner; "fit" leaves out the rest
     short_edge: int | None = None  # the most that a photo's shorter side is scaled to, however large the canvas
     pad_value: int | None = None  # a pixel value; without one, the tensor is 0 around the photo
     channel_order: Literal["rgb", "bgr"] = "rgb"
@@ -42,6 +45,7 @@ class Canvas:
     filter: Filter = "pillow"
     long_edge: int | None = None  # as `short_edge`, for the longer side
     rounding: Rounding = "nearest"  # of the size that the two edges give
+    photo_boxes: bool = False  # the network's boxes are already in the photo's pixels, or fractions of the photo
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1:
@@ -53,22 +57,36 @@ class Canvas:
             raise ValueError(f"rounding: expected a short_edge and a long_edge with {self.rounding}")
         if self.pad_value is not None and not 0 <= self.pad_value <= 255:
             raise ValueError(f"pad_value: expected 0 to 255, got {self.pad_value}")
-        if len(self.mean) != 3 or not np.isfinite(self.mean).all():
-            raise ValueError(f"mean: expected three finite numbers, got {self.mean}")
-        if len(self.std) != 3 or not all(0 < each < np.inf for each in self.std):
-            raise ValueError(f"std: expected three positive numbers, got {self.std}")
-        if self.dtype == "uint8" and (self.pixel_range, self.mean, self.std) != (255, (0, 0, 0), (1, 1, 1)):
+        if self.channels not in (1, 3) or not np.isfinite(self.mean).all():
+            raise ValueError(f"mean: expected three finite numbers, or one for grey, got {self.mean}")
+        if len(self.std) != self.channels or not all(0 < each < np.inf for each in self.std):
+            raise ValueError(f"std: expected three positive numbers, or one for grey as in mean, got {self.std}")
+        if self.dtype == "uint8" and (self.pixel_range, {*self.mean}, {*self.std}) != (255, {0}, {1}):
             raise ValueError("a uint8 tensor holds plain pixels: expected a pixel_range of 255, and no mean or std")
 
     @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
     def shape(self) -> tuple[int, int, int]:
-        return (self.height, self.width, 3) if self.channels_last else (3, self.height, self.width)
+        """With -1 where each photo has its own size."""
+        return self.shape_at(-1, -1) if self.resize == "fit" else self.shape_at(self.width, self.height)
+
+    def shape_at(self, width: int, height: int) -> tuple[int, int, int]:
+        return (height, width, self.channels) if self.channels_last else (self.channels, height, width)
+
+    def size_around(self, placements: Sequence[Placement]) -> tuple[int, int]:
+        """Return the width and height of the tensor that holds a request's photos."""
+        if self.resize != "fit":
+            return self.width, self.height
+        return max(each.left + each.width for each in placements), max(each.top + each.height for each in placements)
 
     def place(self, width: int, height: int) -> Placement:
         if self.resize == "stretch":
             return Placement(0, 0, self.width, self.height)
         width, height = (max(side, 1) for side in self._scaled_size(width, height))
-        if self.resize == "pad":
+        if self.resize != "letterbox":
             return Placement(0, 0, width, height)
         return Placement((self.width - width) // 2, (self.height - height) // 2, width, height)
 
@@ -76,18 +94,21 @@ class Canvas:
         """Return the scale (x, y) and offset (x, y) that take the network's boxes to a photo's pixels."""
         placement = self.place(width, height)
         scale_x, scale_y = width / placement.width, height / placement.height
-        unit_x, unit_y = (self.width, self.height) if self.normalized_boxes else (1, 1)
-        return scale_x * unit_x, scale_y * unit_y, -placement.left * scale_x, -placement.top * scale_y
+        offset = -placement.left * scale_x, -placement.top * scale_y
+        if self.photo_boxes:
+            return (width, height, 0, 0) if self.normalized_boxes else (1, 1, *offset)
+        unit_x, unit_y = self.size_around([placement]) if self.normalized_boxes else (1, 1)
+        return scale_x * unit_x, scale_y * unit_y, *offset
 
     def value_table(self) -> np.ndarray:
-        """[3,257]: each of the tensor's channels by pixel value, and last its value around the photo."""
+        """[C,257]: each of the tensor's channels by pixel value, and last its value around the photo."""
         pixels = np.arange(256) * self.pixel_range / 255
         values = (pixels - np.array(self.mean)[:, None]) / np.array(self.std)[:, None]
-        padding = np.zeros(3) if self.pad_value is None else values[:, self.pad_value]
+        padding = np.zeros(self.channels) if self.pad_value is None else values[:, self.pad_value]
         return np.column_stack([values, padding]).astype(self.dtype)
 
     def value_lines(self) -> np.ndarray:
-        """[3,2]: the slope and offset that give each channel of `value_table`, within rounding."""
+        """[C,2]: the slope and offset that give each channel of `value_table`, within rounding."""
         std = np.array(self.std, np.float64)
         return np.column_stack([self.pixel_range / 255 / std, 0 - np.array(self.mean) / std])
 
@@ -95,8 +116,9 @@ class Canvas:
         short_edge, long_edge = self.short_edge or math.inf, self.long_edge or math.inf
         scale = min(short_edge / min(width, height), long_edge / max(width, height))
         if self.rounding != "nearest":
-            floors = int(width * scale), int(height * scale)
-            size = _detr_size(width, height, short_edge, long_edge) if self.rounding == "detr" else floors
+            size = int(width * scale), int(height * scale)
+            if self.rounding != "torchvision":
+                size = (_detr_size if self.rounding == "detr" else _yolos_size)(width, height, short_edge, long_edge)
             if size[0] <= self.width and size[1] <= self.height:
                 return size
         scale = min(scale, self.width / width, self.height / height)
@@ -110,3 +132,12 @@ def _detr_size(width: int, height: int, short_edge: float, long_edge: float) -> 
     if round(exact) != shorter:
         shorter, longer = round(exact), int(exact * longer / shorter)
     return (shorter, longer) if width < height else (longer, shorter)
+
+
+def _yolos_size(width: int, height: int, short_edge: float, long_edge: float) -> tuple[int, int]:
+    """As DETR's, with no exception for upright photos, and then cut down to whole patches."""
+    size = _detr_size(width, height, short_edge, long_edge)
+    if width < height and height / width * short_edge > long_edge:
+        size = size[0], int(long_edge * width / height * height / width)
+    width, height = (max(side - side % _YOLOS_PATCH, _YOLOS_PATCH) for side in size)
+    return width, height

@@ -17,12 +17,14 @@ _FOR_NORMALIZING = ["pad_value", "channel_order", "channels_last", "pixel_range"
 
 def canvas_parameters(canvas: Canvas) -> dict[str, Any]:
     """Return the parameters that, with the type and shape of the output `images`, describe a canvas."""
-    return {"resize": canvas.resize, "filter": canvas.filter} | _changed(canvas, _FOR_PREPROCESSING)
+    largest = {"canvas_size": [canvas.height, canvas.width]} if canvas.resize == "fit" else {}
+    return {"resize": canvas.resize, "filter": canvas.filter} | largest | _changed(canvas, _FOR_PREPROCESSING)
 
 
 def input_canvas_parameters(canvas: Canvas) -> dict[str, Any]:
     """Return those of a network that takes scaled photos in place of `images`, whose size may be free."""
-    return {"canvas_size": [canvas.height, canvas.width]} | _changed(canvas, _FOR_NORMALIZING)
+    unpadded = {"resize": "fit"} if canvas.resize == "fit" else {}
+    return {"canvas_size": [canvas.height, canvas.width]} | unpadded | _changed(canvas, _FOR_NORMALIZING)
 
 
 def read_canvas(config: ModelConfig) -> Canvas:
@@ -31,11 +33,15 @@ def read_canvas(config: ModelConfig) -> Canvas:
     channels, size = (
         (images.dims[2:], images.dims[:2]) if values["channels_last"] else (images.dims[:1], images.dims[1:])
     )
-    if images.data_type not in _DATA_TYPES or channels != (3,) or len(size) != 2:
+    if images.data_type not in _DATA_TYPES or channels != (len(values["mean"]),) or len(size) != 2:
         raise ValueError(
             f"output '{IMAGES}': expected {' or '.join(_DATA_TYPES)} with dims [3,H,W], "
-            f"or [H,W,3] with channels_last, got {images}"
+            f"or [H,W,3] with channels_last, and a mean for each channel, got {images}"
         )
+    if values["resize"] == "fit":
+        if size != (-1, -1):
+            raise ValueError(f"output '{IMAGES}': expected a height and width of -1 with resize fit, got {images}")
+        size = config.parameter("canvas_size", tuple[int, int])
     return Canvas(size[0], size[1], dtype=images.dtype.name, **values)
 
 
@@ -43,7 +49,7 @@ def read_input_canvas(config: ModelConfig) -> Canvas:
     (height, width), images = config.parameter("canvas_size", tuple[int, int]), config.inputs.get(IMAGES)
     if images is None or images.data_type not in _DATA_TYPES:
         raise ValueError(f"input '{IMAGES}': expected {' or '.join(_DATA_TYPES)}, got {images}")
-    canvas = Canvas(height, width, dtype=images.dtype.name, **_read(config, _FOR_NORMALIZING))
+    canvas = Canvas(height, width, dtype=images.dtype.name, **_read(config, ["resize", *_FOR_NORMALIZING]))
     if not images.agrees_with(images._replace(dims=canvas.shape)):
         raise ValueError(f"input '{IMAGES}': expected it to take the canvas, {list(canvas.shape)}, got {images}")
     return canvas

@@ -27,27 +27,38 @@ class Normalizer:
         if gpu is None:
             from boxsieve.cpu.normalize import CpuNormalizer
 
-            self._on_cpu = CpuNormalizer(table, canvas.value_lines(), canvas.channels_last, self._is_bgr)
+            interleaved = canvas.channels_last and canvas.channels > 1
+            self._on_cpu = CpuNormalizer(table, canvas.value_lines(), interleaved, self._is_bgr)
         else:
             self._table_owner, self._table_address = gpu.device.store(table.view(np.uint8).ravel())
 
     def normalize(self, batch: Sequence[Sequence[ScaledPhoto]]) -> list[Array]:
         """Return each request's images. On a GPU they lie end to end, so that a plan takes them without a copy."""
-        return self._normalize_on_gpu(self._gpu, batch) if self._gpu else list(map(self._normalize_on_cpu, batch))
+        if self._gpu is None:
+            return list(map(self._normalize_on_cpu, batch))
+        alike = itertools.groupby(batch, self._size_of)
+        return [images for size, group in alike for images in self._normalize_on_gpu(self._gpu, [*group], size)]
+
+    def _size_of(self, photos: Sequence[ScaledPhoto]) -> tuple[int, int]:
+        return self.canvas.size_around([photo.placement for photo in photos])
 
     def _normalize_on_cpu(self, photos: Sequence[ScaledPhoto]) -> np.ndarray:
-        images = np.empty((len(photos), *self.canvas.shape), self.canvas.dtype)
+        width, height = self._size_of(photos)
+        images = np.empty((len(photos), *self.canvas.shape_at(width, height)), self.canvas.dtype)
         for (pixels, placement), image in zip(photos, images, strict=True):
-            self._on_cpu.paint(pixels, placement.left, placement.top, image)
+            planes = image if self.canvas.channels > 1 else image.reshape(1, height, width)
+            self._on_cpu.paint(pixels, placement.left, placement.top, planes)
         return images
 
-    def _normalize_on_gpu(self, gpu: InstanceGpu, batch: Sequence[Sequence[ScaledPhoto]]) -> list[Array]:
+    def _normalize_on_gpu(
+        self, gpu: InstanceGpu, batch: Sequence[Sequence[ScaledPhoto]], size: tuple[int, int]
+    ) -> list[Array]:
         canvas, bounds = self.canvas, [0, *itertools.accumulate(map(len, batch))]
-        form = self._value_bytes, canvas.channels_last, self._is_bgr
-        images, target = gpu.device.new_array((bounds[-1], *canvas.shape), np.dtype(canvas.dtype))
+        shape, form = canvas.shape_at(*size), (self._value_bytes, canvas.channels_last, self._is_bgr, canvas.channels)
+        images, target = gpu.device.new_array((bounds[-1], *shape), np.dtype(canvas.dtype))
         for pixels, placement in itertools.chain(*batch):
             uploaded, source = gpu.join([pixels])
             addresses = source, self._table_address, target
-            gpu.device.launch([normalize_launch(addresses, canvas.width, canvas.height, placement, form)], uploaded)
-            target += math.prod(canvas.shape) * self._value_bytes
+            gpu.device.launch([normalize_launch(addresses, *size, placement, form)], uploaded)
+            target += math.prod(shape) * self._value_bytes
         return [images[start:stop] for start, stop in itertools.pairwise(bounds)]

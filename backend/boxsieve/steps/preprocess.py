@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from boxsieve.steps.canvas_config import IMAGES, read_canvas
+from boxsieve.steps.further_inputs import FURTHER_INPUTS, further_input
 from boxsieve.steps.limits import PhotoLimits
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
 from boxsieve.steps.normalizer import Normalizer, ScaledPhoto
@@ -38,6 +39,11 @@ class PreprocessStep:
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
         self._canvas, self._limits = read_canvas(config), PhotoLimits.from_config(config)
         _check_tensors(config, GEOMETRY_OUTPUTS | PIXEL_TENSORS)
+        self._further = {
+            name: each
+            for name, each in config.outputs.items()
+            if name in FURTHER_INPUTS and each != GEOMETRY_OUTPUTS.get(name)
+        }
         self._pixel_outputs = PIXEL_TENSORS.keys() & config.outputs.keys()
         self._scaler, self._normalizer = SCALERS[self._canvas.filter](), Normalizer(self._canvas, resources.gpu)
         # Pillow's own guard stays on for the readers that allocate early, but it must not undercut the limit.
@@ -73,7 +79,7 @@ class PreprocessStep:
         self._limits.check_bytes(name, len(encoded))
         header = open_photo(io.BytesIO(encoded), name)
         self._limits.check_pixels(name, *header.size)
-        photo = decode_photo(header, name)
+        photo = _in_grey(header, name) if self._canvas.channels == 1 else decode_photo(header, name)
         placement = self._canvas.place(*photo.size)
         return _Photo(ScaledPhoto(self._scaler.scale(photo, placement.width, placement.height), placement), photo.size)
 
@@ -83,6 +89,10 @@ class PreprocessStep:
         answers: list[Answer] = []
         for request, photos in work:
             outputs = self._geometry(photos)
+            for name, tensor in self._further.items():
+                if request.wants(name):
+                    sizes = [each.size for each in photos]
+                    outputs[name] = further_input(name, tensor.dtype, tensor.dims, self._canvas, sizes)
             if request.wants(IMAGES):
                 outputs[IMAGES] = next(images)
             if any(map(request.wants, self._pixel_outputs)):
@@ -99,10 +109,19 @@ class PreprocessStep:
         return {name: np.array(values, np.float32) for name, values in rows.items()}
 
 
+def _in_grey(header: Image.Image, name: str) -> Image.Image:
+    """As OpenCV reads grey, which for a JPEG is its own luma. The scalers take three equal channels."""
+    header.draft("L", None)
+    return decode_photo(header, name).convert("L").convert("RGB")
+
+
 def _check_tensors(config: ModelConfig, outputs: dict[str, TensorConfig]) -> None:
     if list(config.inputs) != [INPUT] or config.inputs[INPUT][:2] != ("TYPE_STRING", (1,)):
         raise ValueError(f"expected one input, '{INPUT}', of TYPE_STRING and dims [1], got {dict(config.inputs)}")
     for name, output in config.outputs.items():
-        if name != IMAGES and output != outputs.get(name):
-            known = ", ".join(f"{each} {tensor}" for each, tensor in outputs.items())
+        if name in FURTHER_INPUTS:
+            if output.data_type == "TYPE_STRING" or not FURTHER_INPUTS[name].takes(output.dims):
+                raise ValueError(f"output '{name}': expected numbers {FURTHER_INPUTS[name].form}, got {output}")
+        elif name != IMAGES and output != outputs.get(name):
+            known = ", ".join([*(f"{each} {tensor}" for each, tensor in outputs.items()), *FURTHER_INPUTS])
             raise ValueError(f"output '{name}': expected '{IMAGES}', or one of {known}")

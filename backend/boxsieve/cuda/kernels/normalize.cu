@@ -10,7 +10,7 @@ struct Normalize {
   const void* table;
   void* image;
   int canvas_width, canvas_height, left, top, width, height;
-  int item_size, channels_last, bgr, unused;
+  int item_size, channels_last, bgr, channels;
 };
 
 template <class Value>
@@ -25,8 +25,9 @@ DEVICE void normalize_as(const Normalize& job) {
     const i64 pixel = i64(y) * job.canvas_width + x;
 #pragma unroll
     for (int channel = 0; channel < 3; ++channel) {
+      if (channel >= job.channels) break;
       const int entry = in_photo ? (rgb >> 8 * (job.bgr ? 2 - channel : channel)) & 0xff : TABLE_PADDING;
-      const i64 target = job.channels_last ? pixel * 3 + channel : channel * plane + pixel;
+      const i64 target = job.channels_last ? pixel * job.channels + channel : channel * plane + pixel;
       static_cast<Value*>(job.image)[target] = table[channel * (TABLE_PADDING + 1) + entry];
     }
   }

@@ -1,9 +1,30 @@
-"""Any batch up to its own, for a graph of a fixed batch size."""
+"""Batches as Triton needs them: a batch axis on each tensor, and any size up to the graph's own."""
+
+from collections.abc import Sequence
 
 import onnx
 
 from boxsieve.detectors.edits.names import with_prefix
-from boxsieve.detectors.graphs import NodeList, Tensor, extract, with_nodes
+from boxsieve.detectors.graphs import NodeList, Tensor, extract, subgraphs, with_nodes
+
+
+def with_batch_axes(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
+    """Give these tensors a first axis of 1. The graph's own nodes go on reading them without it."""
+    result, nodes = with_nodes(model, model.graph.node), NodeList(f"unfold/{names[0]}")
+    _mark_as_folded(result.graph, names)
+    for name in names:
+        shape = nodes.add("Concat", nodes.integers([1]), nodes.add("Shape", f"folded/{name}"), axis=0)
+        nodes.add("Reshape", f"folded/{name}", shape, output=name)
+    result.graph.node.extend(nodes.nodes)
+    return result
+
+
+def _mark_as_folded(graph: onnx.GraphProto, names: Sequence[str]) -> None:
+    for node in graph.node:
+        for side in (node.input, node.output):
+            side[:] = [f"folded/{name}" if name in names else name for name in side]
+        for inner in subgraphs(node):
+            _mark_as_folded(inner, names)
 
 
 def with_smaller_batches(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import Pipeline, Target
-from boxsieve.detectors.sources import layouts, nms_cut, ultralytics
+from boxsieve.detectors.sources import layouts, nms_cut, rt_detr, ultralytics
 from boxsieve.detectors.sources.onnx_file import OnnxFile, read_model
 
 # The first that recognises a file reads it. Any other file is a head of one of the layouts.
 _ADAPTERS = (
     (ultralytics.recognises, ultralytics.pipeline),
     (nms_cut.recognises, nms_cut.pipeline),
+    (rt_detr.recognises, rt_detr.pipeline),
 )
 
 

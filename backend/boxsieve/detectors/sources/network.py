@@ -7,12 +7,12 @@ from typing import NamedTuple
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.graphs import Tensor, extract
 from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Target, tensors_of
-from boxsieve.detectors.sources.image_input import as_flags
+from boxsieve.detectors.sources.image_input import as_flags, value_flags
 from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples
 from boxsieve.steps.canvas import Canvas
-from boxsieve.steps.canvas_config import IMAGES
 
 NETWORK = "network"
+_SHORTEST_SIDE = 32  # of a scaled photo that a plan takes without padding
 
 
 class Network(NamedTuple):
@@ -23,6 +23,8 @@ class Network(NamedTuple):
 
 def network_of(file: OnnxFile, outputs: Sequence[str], target: Target) -> Network:
     """Return the graph from the image to `outputs`."""
+    if file.canvas.resize == "fit":
+        return _for_unpadded_photos(file, outputs)
     notes = [f"Photos are prepared as with {as_flags(file.canvas)}"]
     if file.fixed_batch == 1:
         notes.append("The graph takes one image at a time: give it a dynamic batch axis to let Triton batch it")
@@ -40,7 +42,28 @@ def network_of(file: OnnxFile, outputs: Sequence[str], target: Target) -> Networ
         feeds = feeds[:1]  # tracing often fixes the size inside a graph, as it does the batch
         samples = [file.run(feeds[0], outputs)]
         notes.append("The graph does not work at twice this size, so the tensor ensemble takes only this one")
-    return Network(graph_step(file, NETWORK, tensors_of(PREPROCESS, IMAGES), feeds, samples), samples, notes)
+    return Network(graph_step(file, NETWORK, tensors_of(PREPROCESS, *feeds[0]), feeds, samples), samples, notes)
+
+
+def _for_unpadded_photos(file: OnnxFile, outputs: Sequence[str]) -> Network:
+    """Each photo has its own size, so the step takes all up to the canvas's."""
+    canvas = file.canvas
+    feeds = [file.noise(canvas, photo) for photo in ((3, 1), (1, 3))]
+    try:
+        samples = [file.run(each, outputs) for each in feeds]
+    except BoxsieveError as error:
+        raise BoxsieveError(f"{error}\nIf it works only at the size of its export, give that with --size") from error
+    step = graph_step(file, NETWORK, tensors_of(PREPROCESS, *feeds[0]), feeds, samples)
+    sides = [min(side, canvas.height) for side in (_SHORTEST_SIDE, canvas.short_edge or canvas.height, canvas.height)]
+    ranges = {
+        tensor.name: [tuple(side if size == -1 else size for size in tensor.dims) for side in sides]
+        for tensor in _tensors_of(feeds)
+    }
+    note = (
+        f"Photos are scaled to a short edge of {canvas.short_edge} and a long one of at most {canvas.long_edge}, "
+        f"and run one at a time without padding, with {value_flags(canvas)}"
+    )
+    return Network(step._replace(ranges=ranges), samples, [note])
 
 
 def graph_step(

@@ -11,13 +11,17 @@ import onnx
 
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.class_names import check_class_count
+from boxsieve.detectors.edits.batches import with_batch_axes
 from boxsieve.detectors.edits.names import with_prefix
-from boxsieve.detectors.graphs import NodeList, Tensor, declared_shape, extract, in_words, with_nodes
+from boxsieve.detectors.graphs import NodeList, Tensor, dependents, extract, in_words, with_nodes
 from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, Options
-from boxsieve.detectors.pipeline import PREPROCESS
-from boxsieve.detectors.sources.image_input import canvas_for, image_input
+from boxsieve.detectors.pipeline import PREPROCESS, tensors_of
+from boxsieve.detectors.sources.image_input import canvas_for, inputs_of
+from boxsieve.detectors.sources.linked_weights import read_linked_weights
+from boxsieve.detectors.sources.node_order import sort_nodes
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.canvas_config import IMAGES
+from boxsieve.steps.further_inputs import FURTHER_INPUTS, further_input
 
 # The file's own names all get a prefix. Ours then cannot collide with them, and are safe on trtexec's command line.
 _OWN = "model/"
@@ -49,18 +53,28 @@ class OnnxFile:
     input_shape: tuple[int, ...]
     canvas: Canvas
     fixed_batch: int | None
+    further_inputs: Sequence[Tensor] = ()  # these keep their names
+    has_free_channels: bool = False
 
     @classmethod
     def of(cls, path: Path, model: onnx.ModelProto, options: Options, hints: Hints) -> "OnnxFile":
         try:
-            image = image_input(model.graph)
-            canvas = canvas_for(image, options, hints.size)
+            inputs = inputs_of(model.graph)
+            canvas = canvas_for(inputs, options, hints.size)
         except ValueError as error:
             raise BoxsieveError(f"{path}: {error}") from error
-        model, shape = with_prefix(model, _OWN), declared_shape(image)
-        model.graph.node.insert(0, onnx.helper.make_node("Identity", [IMAGES], [_OWN + image.name]))
-        fixed_batch = None if shape[0] == -1 else shape[0]
-        return cls(path, options, model, metadata_of(model), hints, image.name, shape, canvas, fixed_batch)
+        model, name, shape, nodes = with_prefix(model, _OWN), inputs.image.name, inputs.shape, NodeList("input")
+        if inputs.lacks_batch_axis:
+            nodes.add("Gather", IMAGES, nodes.integers(0), output=_OWN + name)
+        else:
+            nodes.add("Identity", IMAGES, output=_OWN + name)
+        for tensor in inputs.further:
+            nodes.add("Identity", tensor.name, output=_OWN + tensor.name)
+        for node in reversed(nodes.nodes):
+            model.graph.node.insert(0, node)
+        batch, has_free_channels = None if shape[0] == -1 else shape[0], shape[inputs.channel_axis] == -1
+        metadata = metadata_of(model)
+        return cls(path, options, model, metadata, hints, name, shape, canvas, batch, inputs.further, has_free_channels)
 
     @property
     def graph(self) -> onnx.GraphProto:
@@ -79,7 +93,8 @@ class OnnxFile:
 
     @property
     def twin_inputs(self) -> dict[str, str]:
-        return {self.input_name: f"{PREPROCESS}.{IMAGES}"}
+        further = tensors_of(PREPROCESS, *(tensor.name for tensor in self.further_inputs))
+        return {self.input_name: f"{PREPROCESS}.{IMAGES}", **further}
 
     def error(self, message: str) -> BoxsieveError:
         return BoxsieveError(f"{self.path}: {message}")
@@ -94,18 +109,55 @@ class OnnxFile:
         names = self.hints.class_names
         return names if names and len(names) == classes else None
 
-    def sampled(self, names: Sequence[str]) -> tuple["OnnxFile", Samples]:
-        """Return the file with the batch size that works, and these tensors' values for noise images.
+    def sampled(self, names: Sequence[str], *, shared: Sequence[str] = ()) -> tuple["OnnxFile", Samples]:
+        """Return the file with the batch size and channels that work, and these tensors' values for noise images.
 
-        Declared shapes are often missing or wrong.
+        Declared shapes are often missing or wrong. The `shared` tensors need no batch axis.
         """
         try:
-            return self, self.run(self.noise(self.canvas), names)
+            file, samples = self._with_working_batch(names, shared)
+        except BoxsieveError as error:
+            if not self.has_free_channels:
+                raise
+            grey = replace(self.canvas, mean=self.canvas.mean[:1], std=self.canvas.std[:1])
+            try:
+                file, samples = replace(self, canvas=grey)._with_working_batch(names, shared)
+            except BoxsieveError:
+                raise error from None
+        photo_boxes = file._gives_photo_boxes({name: samples[name] for name in names})
+        return replace(file, canvas=replace(file.canvas, photo_boxes=photo_boxes)), samples
+
+    def _with_working_batch(self, names: Sequence[str], shared: Sequence[str]) -> tuple["OnnxFile", Samples]:
+        """Tracing often fixes the batch size inside a graph whose input looks dynamic, or folds the batch axis away."""
+        try:
+            samples = self.run(self.noise(self.canvas), [*names, *shared])
         except BoxsieveError:
             if self.fixed_batch:
                 raise
-            # Tracing often fixes the batch size inside a graph whose input looks dynamic.
-            return replace(self, fixed_batch=1).sampled(names)
+            return replace(self, fixed_batch=1)._with_working_batch(names, shared)
+        folded = [name for name in dict.fromkeys(names) if samples[name].shape[:1] != (self.sample_batch,)]
+        if folded and not self.fixed_batch:
+            return replace(self, fixed_batch=1)._with_working_batch(names, shared)
+        if not folded or self.fixed_batch != 1:
+            return self, samples
+        file = replace(self, model=with_batch_axes(self.model, folded))
+        return file, samples | {name: samples[name][None] for name in folded}
+
+    def _gives_photo_boxes(self, samples: Samples) -> bool:
+        """Whether the graph uses the photo's size, which it is told, to scale its boxes."""
+        told = [tensor.name for tensor in self.further_inputs if FURTHER_INPUTS[tensor.name].tells_photo_size]
+        if not told or dependents(self.graph, told).isdisjoint(samples):
+            return self.canvas.photo_boxes
+        doubled = self.run(self.noise(self.canvas, (2 * self.canvas.width, 2 * self.canvas.height)), list(samples))
+        ratios = []
+        for name, value in samples.items():
+            changed = (value != 0) & ~np.isclose(value, doubled[name], equal_nan=True)
+            ratios += (doubled[name][changed] / value[changed]).tolist()
+        if ratios and abs(np.median(ratios) - 2) > 0.1:
+            raise self.error(
+                f"it reads {' and '.join(told)}, but does not take its boxes to the photo's size with that"
+            )
+        return bool(ratios)
 
     def run(self, feeds: Mapping[str, np.ndarray], names: Sequence[str]) -> Samples:
         onnxruntime = import_extra("onnxruntime", "onnx")
@@ -136,20 +188,27 @@ class OnnxFile:
     def with_nodes(self, nodes: Iterable[onnx.NodeProto]) -> "OnnxFile":
         return replace(self, model=with_nodes(self.model, nodes))
 
-    def noise(self, canvas: Canvas) -> Samples:
-        noise = np.random.default_rng(0).random((self.sample_batch, *canvas.shape), np.float32)
+    def noise(self, canvas: Canvas, photo: tuple[int, int] | None = None) -> Samples:
+        """Return the graph's inputs for photos of this width and height, or else of the canvas's."""
+        photo = photo or (canvas.width, canvas.height)
+        shape = canvas.shape_at(*canvas.size_around([canvas.place(*photo)]))
+        noise = np.random.default_rng(0).random((self.sample_batch, *shape), np.float32)
         axis = (slice(None),) if canvas.channels_last else (slice(None), None, None)
         images = (noise * canvas.pixel_range - np.array(canvas.mean)[axis]) / np.array(canvas.std)[axis]
-        return {IMAGES: images.astype(canvas.dtype)}
+        photos = [photo] * self.sample_batch
+        further = {name: further_input(name, dtype, dims, canvas, photos) for name, dtype, dims in self.further_inputs}
+        return {IMAGES: images.astype(canvas.dtype), **further}
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     try:
-        model = onnx.load(path, format="protobuf")
-    except Exception as error:  # protobuf's and ONNX's own, for a missing file of weights
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if not model.graph.node:
+            raise ValueError("it holds no graph")
+        read_linked_weights(model, path)
+        sort_nodes(model.graph)
+    except Exception as error:  # protobuf's errors share no narrower base
         raise BoxsieveError(f"{path} cannot be read as ONNX: {error}") from error
-    if not model.graph.node:
-        raise BoxsieveError(f"{path} cannot be read as ONNX: it holds no graph")
     return model
 
 

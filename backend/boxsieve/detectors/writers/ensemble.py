@@ -15,6 +15,8 @@ def configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
         _hand_over_pixels(pipeline.canvas, models, wiring, target)
     graphs = [step for step in pipeline.steps if isinstance(step, GraphStep)]
     largest_dims = {models[step.name]["name"]: step.largest_outputs or {} for step in graphs}
+    canvas = pipeline.canvas
+    largest_dims[models[PREPROCESS]["name"]] = {IMAGES: canvas.shape_at(canvas.width, canvas.height)}
     return fit_cuda_pool([*photo_and_twin(pipeline, name, models, wiring), *models.values()], largest_dims)
 
 

@@ -13,6 +13,7 @@ from boxsieve.detectors.writers.step_limits import raised_limits
 from boxsieve.steps import preprocess
 from boxsieve.steps.canvas_config import IMAGES, canvas_parameters
 from boxsieve.steps.finish.base import BOXES, SIZE, TRANSFORM
+from boxsieve.steps.further_inputs import FURTHER_INPUTS
 from boxsieve.steps.model_config import TensorConfig
 
 Config = dict[str, Any]
@@ -47,12 +48,20 @@ def _output_dims(step: str, config: Config, known: Mapping[str, Dims] | None = N
 def _preprocess_config(pipeline: Pipeline, name: str) -> Config:
     canvas = pipeline.canvas
     images = _tensor_configs([Tensor(IMAGES, np.dtype(canvas.dtype), canvas.shape)])
+    further = {  # with the type and size that the graph declares
+        info.name: _tensor_configs([Tensor.declared_by(info)])[0]
+        for step in pipeline.steps
+        if isinstance(step, GraphStep)
+        for info in step.graph.graph.input
+        if info.name in FURTHER_INPUTS and step.sources[info.name] == f"{PREPROCESS}.{info.name}"
+    }
+    geometry = {each["name"]: each for each in served_tensors(preprocess.GEOMETRY_OUTPUTS)}
     return {
         "name": name,
         "backend": "boxsieve",
         "max_batch_size": pipeline.max_batch_size,
         "input": [{"name": preprocess.INPUT, "data_type": "TYPE_STRING", "dims": [1]}],
-        "output": [*images, *served_tensors(preprocess.GEOMETRY_OUTPUTS)],
+        "output": [*images, *(geometry | further).values()],
         **scheduling(kind="KIND_CPU"),
         "parameters": {"operator": "preprocess", **canvas_parameters(canvas)},
     }

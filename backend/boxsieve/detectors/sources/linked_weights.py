@@ -1,0 +1,49 @@
+"""Weights that an ONNX file keeps in other files. An export holds them itself, so it can be moved."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
+
+import onnx
+
+from boxsieve.detectors.graphs import subgraphs
+
+_LARGEST_MODEL = 2**31 - 1  # protobuf's limit
+
+
+def read_linked_weights(model: onnx.ModelProto, path: Path) -> None:
+    """ONNX's own loader refuses symbolic links, of which Hugging Face's cache is made."""
+    size = path.stat().st_size
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    for tensor in (*model.graph.initializer, *_tensors_in(nodes)):
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            continue
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        source, offset = _weights_file(path, entries.get("location", "")), int(entries.get("offset", 0))
+        available = source.stat().st_size - offset
+        length = int(entries.get("length", available))
+        if not 0 <= length <= available:
+            raise ValueError(f"{source} ends before the weights {tensor.name!r} do")
+        if (size := size + length) > _LARGEST_MODEL:
+            raise ValueError("with its weights it is over 2 GiB, the most that export takes")
+        with source.open("rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(length)
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def _weights_file(path: Path, location: str) -> Path:
+    if PurePath(location).is_absolute() or ".." in PurePath(location).parts:
+        raise ValueError(f"expected its weights within its own folder, got {location!r}")
+    for folder in (path.parent, path.resolve().parent):
+        if (folder / location).is_file():
+            return folder / location
+    raise ValueError(f"its weights are in {location!r}, which is not beside it")
+
+
+def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for node in nodes:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for graph in subgraphs(node):
+            yield from graph.initializer
+            yield from _tensors_in(graph.node)

@@ -1,0 +1,1 @@
+"""An adapter for each type of NMS node. `nms_cut.py` cuts the graph with what it returns."""
