@@ -9,8 +9,8 @@ from torch import nn
 from tests.detectors.samples import photo
 
 SIZE = (96, 128)
-# Wide, tall, square, enlarged, and with a border of an odd number of pixels.
-PHOTOS = [photo("coffee"), photo("astronaut", 301, 517), photo("chelsea", 90, 70), photo("rocket", 640, 333)]
+# Wide, tall, enlarged, and with a border of an odd number of pixels.
+PHOTOS = [photo("coffee"), photo("astronaut", 301, 517), photo("astronaut", 70, 70), photo("coffee", 640, 373)]
 _LIKELY_CLASSES = [0, 1, -1]  # few, so that neighbours share a class and suppress each other
 
 
@@ -28,7 +28,7 @@ FAMILIES = {  # a model, and the exporter's settings
     "nms_detect": ("yolov8n.yaml", {"nms": True, "dynamic": True, "batch": 2, "conf": 0.4, "iou": 0.5}),
     "nms_segment": ("yolov8n-seg.yaml", {"nms": True, "agnostic_nms": True, "conf": 0.1}),
     "nms_pose": ("yolov8n-pose.yaml", {"nms": True, "max_det": 12}),
-    "nms_obb": ("yolov8n-obb.yaml", {"nms": True}),
+    "nms_obb": ("yolov8n-obb.yaml", {"nms": True, "dynamic": True, "batch": 2}),
 }
 
 

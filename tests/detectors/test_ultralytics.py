@@ -1,16 +1,20 @@
 """Ultralytics' files, exported without flags, against its own `predict` on real photos."""
 
+import importlib
+
 import numpy as np
 import onnx
 import pytest
+import torch
 from pycocotools import mask as coco
 
+from boxsieve import yolo_nms
 from boxsieve.launcher.server import Server
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, export, parameters_of, read_configs, run
 from tests.detectors.samples import as_request, encode
 from tests.detectors.seeded_ultralytics import FAMILIES, PHOTOS, SIZE
-from tests.detectors.tiny_detectors import save_constant_graph, yolo_values
+from tests.detectors.tiny_detectors import save, save_constant_graph, yolo_values
 from tests.serving.live import Client
 
 ENSEMBLES = ["segment", "obb"]  # the others are served fused, since each step of an ensemble costs two processes
@@ -101,6 +105,7 @@ def test_flags_are_those_of_predict(name, flags, settings, ultralytics_file, pre
 
 def test_the_photos_reach_the_rules_that_set_families_apart(predict):
     assert sum(map(len, predict("detect", iou=0.45))) < sum(map(len, predict("detect")))
+    assert all(len(result) for name in FAMILIES for result in predict(name))
     assert min(result.boxes.xyxy.min() for result in predict("rtdetr") if len(result)) < -1  # it does not clip
 
 
@@ -114,9 +119,44 @@ def test_the_photos_reach_the_rules_that_set_families_apart(predict):
     ],
 )
 def test_the_graphs_own_nms_gives_the_defaults(name, expected, ultralytics_file, tmp_path):
-    parameters = parameters_of(read_configs(export(ultralytics_file(name), tmp_path / "models"))[f"{name}_nms"])
+    """Whatever the order of its nodes: a simplifier interleaves those of a batch's images."""
+    model, depths = onnx.load(ultralytics_file(name)), {}
+    for node in model.graph.node:
+        depths |= dict.fromkeys(node.output, 1 + max((depths.get(each, 0) for each in node.input), default=0))
+    model.graph.node.sort(key=lambda node: depths[node.output[0]])
+    onnx.save(model, tmp_path / "sorted.onnx")
+
+    parameters = parameters_of(read_configs(export(tmp_path / "sorted.onnx", tmp_path / "models"))["sorted_nms"])
 
     assert {key: parameters.get(key) for key in expected} == expected
+
+
+class SmallOrientedBoxes(torch.nn.Module):
+    """A head with a crowd of boxes that are a hundredth of the canvas long, as vehicles in aerial photos are."""
+
+    task, names = "obb", ("vehicle",)
+
+    def __init__(self):
+        super().__init__()
+        low, spread = np.array([[60, 40, 0.8, 0.4, 0.3, 0], [4, 4, 0.4, 0.2, 0.6, 0.5]])[..., None]
+        self.head = torch.tensor(low + spread * np.random.default_rng(0).random((1, 6, 250))).float()
+
+    def forward(self, images):
+        return self.head + 0 * images.mean()
+
+
+def test_small_oriented_boxes_are_compared_in_the_units_of_the_graphs_nms(ultralytics, tmp_path):
+    settings = ultralytics.cfg.get_cfg(overrides={"format": "onnx", "conf": 0.25})
+    head = SmallOrientedBoxes()
+    with_nms = importlib.import_module("ultralytics.engine.exporter").NMSModel(head, settings)
+    metadata = {"task": "obb", "names": {0: "vehicle"}, "imgsz": list(SIZE), "args": {"nms": True}}
+    path = save(with_nms, tmp_path / "small.onnx", batch=1, example=torch.zeros(1, 3, *SIZE), metadata=metadata)
+    expected = [ultralytics.YOLO(path).predict(each, device="cpu", verbose=False)[0] for each in PHOTOS]
+
+    server = EmulatedServer(export(path, tmp_path / "models", "--fuse"))
+
+    assert yolo_nms(head.head, iou_thres=0.7, rotated=True).num_detections.item() != len(expected[0])  # in pixels
+    assert_same_as_predict(lambda request: server.ask("small", request), expected)
 
 
 def test_rows_are_known_without_end2end_in_the_metadata(ultralytics_file, predict, tmp_path):

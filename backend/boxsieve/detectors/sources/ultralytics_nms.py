@@ -4,6 +4,7 @@ Its NMS is a traced loop over the images, with shapes that depend on the scores,
 NMS node. So the cut lies before all of that, and not at a node.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -66,23 +67,22 @@ def _head_before(file: OnnxFile, best_class: onnx.NodeProto) -> str:
 
 
 def _rule(file: OnnxFile, best_class: onnx.NodeProto, oriented: bool) -> _Rule:
-    """The metadata holds none of this. The first image's nodes come first: one tests scores, and the next overlaps."""
-    constants, after = constants_of(file.graph), dependents(file.graph, best_class.input)
-    tests = [
-        (node, float(f"{onnx.numpy_helper.to_array(constants[bound]).item():.7g}"))
-        for node in file.graph.node
-        for bound in {"Greater": node.input[1:], "NonMaxSuppression": node.input[3:4]}.get(node.op_type, ())
-        if bound in constants and node.input[0] in after and _is_one_float(constants[bound])
-    ]
-    if [node.op_type for node, _ in tests[:2]] != ["Greater", "Greater" if oriented else "NonMaxSuppression"]:
-        raise _unknown(file, "its thresholds are not where they are expected")
-    (_, score), (overlaps, iou), *_ = tests
-    return _Rule(score, iou, agnostic=overlaps.input[0] not in dependents(file.graph, best_class.output))
+    """The metadata holds none of this."""
+    scores, score_threshold = _first_test(file, "Greater", after=best_class.input)
+    overlaps, iou_threshold = _first_test(file, "Greater" if oriented else "NonMaxSuppression", after=scores.output)
+    agnostic = overlaps.input[0] not in dependents(file.graph, best_class.output)
+    return _Rule(score_threshold, iou_threshold, agnostic)
 
 
-def _is_one_float(tensor: onnx.TensorProto) -> bool:
-    value = onnx.numpy_helper.to_array(tensor)
-    return value.size == 1 and value.dtype.kind == "f"
+def _first_test(file: OnnxFile, op_type: str, after: Sequence[str]) -> tuple[onnx.NodeProto, float]:
+    """Return the first node of this type that tests what follows from `after`, and its threshold."""
+    constants, later = constants_of(file.graph), dependents(file.graph, after)
+    for node in file.graph.node:
+        if node.op_type == op_type and node.input[0] in later:
+            for name in constants.keys() & node.input[1:4]:
+                if (bound := onnx.numpy_helper.to_array(constants[name])).size == 1 and bound.dtype.kind == "f":
+                    return node, float(f"{bound.item():.7g}")
+    raise _unknown(file, f"no {op_type} node holds a threshold")
 
 
 def _probe(file: OnnxFile, head: str, sample: np.ndarray, table: str) -> tuple[int, bool]:
