@@ -14,8 +14,7 @@ from tests.detectors.samples import as_request, detections_of, encode
 from tests.serving.live import Client
 
 PHOTO = as_request(encode(Image.new("RGB", (SIZE, SIZE), "grey")))
-NOT_YET = ("default_iou",)
-SERVED = [name for name, make in heads.CASES.items() if not make().may_refuse and name not in NOT_YET]
+SERVED = [name for name, make in heads.CASES.items() if not make().may_refuse]
 
 
 def exported(case, folder, *flags):

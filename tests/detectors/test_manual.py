@@ -23,6 +23,7 @@ COMMANDS = [
     if not line.startswith("models/build_plans.sh")  # test_plans.py runs it
 ]
 OWN_EXPORTS = [words for words in COMMANDS if words[1] == "export" and words[2].endswith(".onnx")]
+OWN_EXPORTS = [words for words in OWN_EXPORTS if "--head" not in words]  # test_own_head.py runs that one
 ANY_SIZE = (1, 3, "height", "width")
 
 
@@ -33,6 +34,7 @@ def write_stand_in(path):
         "dynamic": (pair, {"input_shape": ANY_SIZE}),
         "yolo11n": ({"output0": yolo_values(1, 6, 50, axis=1)}, {"metadata": {"names": {0: "ant", 1: "bee"}}}),
         "pose": ({"output0": yolo_values(1, 56, 50, axis=1)}, {"input_shape": ANY_SIZE}),
+        "yolox_s": ({"output": np.zeros((1, 21, 7))}, {}),
         "ssd": (pair | {"b": pair["b"] / 40}, {}),
     }[path.stem]
     save_constant_graph(path, outputs, **settings)
@@ -45,6 +47,7 @@ def test_every_export_of_an_onnx_file_runs(words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_stand_in(tmp_path / words[2])
     (tmp_path / "names.txt").write_text("ant\nbee\n")
+    photo("coffee").save("street.jpg")
 
     assert run(*words[1:]) == 0
 

@@ -213,7 +213,7 @@ def test_yolox_with_a_uint8_input_builds(precision, tmp_path):
     joined.output[0] = "joined"
     model.graph.node.insert(index + 1, cast)
     onnx.save(model, tmp_path / "yolox.onnx")
-    flags = ["--target", "tensorrt", "--num-classes", 80, "--box-units", "pixels", *precision]
+    flags = ["--target", "tensorrt", "--layout", "yolox", *precision]
 
     out = export(tmp_path / "yolox.onnx", tmp_path / "models", *flags)
 

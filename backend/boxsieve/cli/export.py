@@ -32,6 +32,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_nms_flags(parser, "The model's defaults, in place of the detector's own.")
     add_input_flags(parser)
     add_head_flags(parser)
+    _add_trial_flags(parser)
+
+
+def _add_trial_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the trial run", "Export tries the detector before it writes it.").add_argument
+    add("--sample", type=Path, nargs="+", action="extend", metavar="PHOTO", help="default: a photo of an astronaut")
+    add("--draw", type=Path, metavar="FILE", help="save the first photo with its best detections")
+    add("--trust-layout", action="store_true", help="only warn where the boxes or scores contradict the flags")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +69,9 @@ def run(arguments: argparse.Namespace) -> int:
             build=not arguments.no_build,
             fuse=arguments.fuse,
             report=flags.report,
+            samples=arguments.sample or (),
+            draw=arguments.draw,
+            trust_layout=arguments.trust_layout,
         )
     finally:
         signal.signal(signal.SIGTERM, previous)

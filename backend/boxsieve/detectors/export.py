@@ -1,7 +1,7 @@
 """From a detector to a model repository that Triton loads as it is."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from boxsieve.core.errors import BoxsieveError, import_extra
@@ -10,6 +10,7 @@ from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
 from boxsieve.detectors.pipeline import Pipeline, Target
 from boxsieve.detectors.repository import SHARED_FILES, check_addable, replacing, write_marker
 from boxsieve.detectors.sources.families import file_pipeline
+from boxsieve.detectors.trial.run import Trial
 from boxsieve.detectors.writers.files import write_models
 from boxsieve.tensorrt.build import build_plans, build_script, import_tensorrt
 from boxsieve.tensorrt.script import BUILD_SCRIPT
@@ -28,8 +29,14 @@ def export(
     build: bool = True,
     fuse: bool = False,
     report: Callable[[str], None] = lambda _: None,
+    samples: Sequence[Path] = (),
+    draw: Path | None = None,
+    trust_layout: bool = False,
 ) -> str:
-    """Export a built-in detector or an ONNX file, and return the name of its photo model."""
+    """Export a built-in detector or an ONNX file, and return the name of its photo model.
+
+    It is tried on the `samples`, or else on a photo of the package's, and the first is drawn in `draw`.
+    """
     name = re.sub(r"^\W|[^\w.-]", "_", Path(detector).stem, flags=re.ASCII) if name is None else name
     if not _MODEL_NAME.fullmatch(name):
         raise BoxsieveError(f"--name: expected letters, digits, '_', '.' and '-', got {name!r}")
@@ -37,6 +44,7 @@ def export(
         raise BoxsieveError(f"--name: {name} is the name of a file in the repository, so choose another")
     if target == "tensorrt" and build:
         import_tensorrt()  # fail before the slow part
+    trial = Trial.of(samples, draw, trust_layout, out)
 
     with replacing(out, report) as repository:
         report(f"Exporting {detector}")
@@ -44,6 +52,7 @@ def export(
         for note in pipeline.notes:
             report(note)
         recipes = write_models(repository, with_edited_graphs(pipeline, target, fp16), name, target, fuse)
+        trial.run(pipeline, name, report)
         if target == "tensorrt":
             (repository / BUILD_SCRIPT).write_text(build_script(recipes), encoding="utf-8")
             (repository / BUILD_SCRIPT).chmod(0o755)

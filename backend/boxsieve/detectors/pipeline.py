@@ -76,6 +76,16 @@ class FinishStep(NamedTuple):
     has_kernel: bool = False  # without one, an ensemble runs it on the CPU, which spares two CUDA contexts
 
 
+class Claims(NamedTuple):
+    """How a head was described, where its file does not say what it is. The trial run tests these."""
+
+    score_format: str
+    box_format: str | None
+    background_class: int | None
+    raw_scores: str | None  # the network's tensor [N,B,C] before any sigmoid or softmax, where the user chooses those
+    has_own_head: bool
+
+
 class Pipeline(NamedTuple):
     """The photo model is preprocessing and `steps`. In its twin, the client's tensors replace the preprocessing."""
 
@@ -88,6 +98,7 @@ class Pipeline(NamedTuple):
     max_batch_size: int
     notes: Sequence[str] = ()  # what the user should know about the result
     clips_boxes: bool = True  # to the photo
+    claims: Claims | None = None
 
     @property
     def detection_step(self) -> str:

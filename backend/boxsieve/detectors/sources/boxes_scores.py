@@ -45,7 +45,8 @@ def _read(outputs: Outputs) -> Head:
         value = nodes.add("Gather", value, nodes.integers([1, 0, 3, 2]), axis=len(box_dims))
     nodes.cast(value, np.float32, output="boxes")
     value = scores.name if scores.dims[0] == rows else nodes.add("Transpose", scores.name, perm=[0, 2, 1])
-    nodes.add("Identity", _class_scores(outputs, nodes, nodes.cast(value, np.float32), classes), output="scores")
+    raw_scores = nodes.cast(value, np.float32)
+    nodes.add("Identity", _class_scores(outputs, nodes, raw_scores, classes), output="scores")
     parameters = {
         "box_coding": int(options.box_format == "cxcywh"),
         "score_activation": options.score_format == "logits",
@@ -54,7 +55,7 @@ def _read(outputs: Outputs) -> Head:
         **options.nms_parameters("score_threshold", "iou_threshold", "max_output_boxes"),
     }
     input_dims = {"boxes": [-1, -1, 4]} if len(box_dims) == 3 else None
-    return Head(nodes, "efficient_nms", ["boxes", "scores"], parameters, classes, input_dims)
+    return Head(nodes, "efficient_nms", ["boxes", "scores"], parameters, classes, input_dims, raw_scores=raw_scores)
 
 
 def _class_scores(outputs: Outputs, nodes: NodeList, scores: str, classes: int) -> str:

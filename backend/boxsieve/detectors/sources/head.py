@@ -10,7 +10,7 @@ import onnx
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.graphs import NodeList, Tensor, opset_of
 from boxsieve.detectors.options import Options
-from boxsieve.detectors.pipeline import OperatorStep, Output, Pipeline, Target, detections_of, tensors_of
+from boxsieve.detectors.pipeline import Claims, OperatorStep, Output, Pipeline, Target, detections_of, tensors_of
 from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
 from boxsieve.detectors.sources.network import NETWORK, network_of
 from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name, read_model
@@ -33,6 +33,7 @@ class Head(NamedTuple):
     input_dims: Mapping[str, Sequence[int]] | None = None  # where they differ from the operator's usual ones
     has_extras: bool = False
     others: Sequence[Tensor] = ()  # outputs that NMS does not read, such as mask prototypes
+    raw_scores: str | None = None  # as in `Claims`
 
 
 @dataclass(frozen=True)
@@ -134,4 +135,13 @@ def head_pipeline(file: OnnxFile, head: Head, target: Target) -> Pipeline:
         class_names=None if head.classes is None else file.class_names(head.classes),
         max_batch_size=file.max_batch_size,
         notes=network.notes,
+        claims=_claims(file, head),
     )
+
+
+def _claims(file: OnnxFile, head: Head) -> Claims | None:
+    options = file.options
+    if "task" in file.metadata and options.layout in (None, "yolo") and options.head is None:
+        return None  # Ultralytics says what it is
+    score_format = options.score_format or "probabilities"
+    return Claims(score_format, options.box_format, options.background_class, head.raw_scores, options.head is not None)

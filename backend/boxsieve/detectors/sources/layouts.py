@@ -1,6 +1,8 @@
 """The layouts of heads without NMS, and the choice between them."""
 
-from boxsieve.core.errors import BoxsieveError
+from types import ModuleType
+
+from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.pipeline import Pipeline, Target
 from boxsieve.detectors.sources import boxes_scores, rows, yolo, yolox
 from boxsieve.detectors.sources.head import Layout, Outputs, head_pipeline
@@ -22,7 +24,9 @@ def check_name(name: str | None) -> None:
 
 
 def outputs_of(file: OnnxFile) -> Outputs:
-    if file.options.layout is not None:
+    if file.options.head is not None:
+        file = _own_head().prepare(file)
+    elif file.options.layout is not None:
         file = LAYOUTS[file.options.layout].prepare(file)
     file, samples = file.sampled(_used_outputs(file))
     outputs = Outputs(file, samples, forms())
@@ -30,6 +34,10 @@ def outputs_of(file: OnnxFile) -> Outputs:
         shapes = ", ".join(str(list(value.shape)) for value in samples.values())
         raise outputs.misfit(f"expected batch-first outputs, but {file.sample_batch} image(s) give {shapes}")
     return outputs
+
+
+def _own_head() -> ModuleType:
+    return import_extra("boxsieve.detectors.sources.own_head", "export")  # only it needs torch
 
 
 def _used_outputs(file: OnnxFile) -> list[str]:
@@ -41,6 +49,8 @@ def _used_outputs(file: OnnxFile) -> list[str]:
 
 
 def pipeline(outputs: Outputs, target: Target) -> Pipeline:
+    if outputs.options.head is not None:
+        return _own_head().pipeline(outputs, target)
     name = outputs.options.layout
     for layout in [LAYOUTS[name]] if name else [each for each in LAYOUTS.values() if not each.needs_flag]:
         if layout.fits(outputs):

@@ -1,0 +1,1 @@
+"""Export tries the finished pipeline on a photo, and stops if the evidence contradicts the layout."""

@@ -1,0 +1,67 @@
+"""A pipeline as a fused model in this process, which also shows what its last operator was given."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from boxsieve.client.model_client import Detection
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.detectors.edits.order import with_edited_graphs
+from boxsieve.detectors.graphs import Tensor
+from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Output, Pipeline, tensors_of
+from boxsieve.detectors.trial.candidates import RAW_SCORES, Candidates, read_candidates
+from boxsieve.detectors.writers import fused
+from boxsieve.detectors.writers.files import write_models
+from boxsieve.steps import preprocess
+from boxsieve.steps.model import Model
+from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.step import Request
+from boxsieve.steps.totals import Totals
+
+_FURTHER_RESULTS = {"keypoints": "detection_keypoints", "corners": "detection_corners", "mask": "detection_masks"}
+
+
+class LocalModel:
+    def __init__(self, pipeline: Pipeline, name: str, folder: Path) -> None:
+        self._labels = dict(enumerate(pipeline.class_names or ()))
+        (self._operator,) = (
+            x for x in pipeline.steps if isinstance(x, OperatorStep) and x.name == pipeline.detection_step
+        )
+        self._watched = {**self._operator.sources, **tensors_of(PREPROCESS, "output_transform", "output_size")}
+        if pipeline.claims is not None and pipeline.claims.raw_scores is not None:
+            network, *later = pipeline.steps
+            assert isinstance(network, GraphStep)
+            self._watched[RAW_SCORES] = f"{network.name}.{pipeline.claims.raw_scores}"
+            pipeline = pipeline._replace(steps=[_with_scores_output(network, pipeline.claims.raw_scores), *later])
+        self._names = {source: source for source in self._watched.values()}
+        self._names |= {output.source: name for name, output in pipeline.outputs.items()}
+        outputs = {name: pipeline.outputs.get(name, Output(source)) for source, name in self._names.items()}
+        pipeline = with_edited_graphs(pipeline._replace(outputs=outputs), "cpu")
+
+        write_models(folder, pipeline, name, "cpu", fuse=True)
+        config = ModelConfig.from_fields(fused.configs(pipeline, name, "cpu")[0])
+        try:
+            self._model = Model(replace(config, folder=folder / name), Totals(), print)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise BoxsieveError(f"{name} would not load: {error}") from error
+
+    def detect(self, photo: bytes, name: str) -> tuple[list[Detection], Candidates | None]:
+        (answer,) = self._model.execute([Request({preprocess.INPUT: np.array([[photo]], object)}, {})])
+        if isinstance(answer, Exception):
+            raise BoxsieveError(f"the detector fails on {name}: {answer}") from answer
+        count = answer["num_detections"][0, 0]
+        fields = {"class_id": "detection_classes", "score": "detection_scores", "box": "detection_boxes"}
+        columns = {key: answer[x][0, :count].tolist() for key, x in (fields | _FURTHER_RESULTS).items() if x in answer}
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        detections = [Detection(str(self._labels.get(row["class_id"], row["class_id"])), **row) for row in rows]
+        watched = {key: answer[self._names[source]][0] for key, source in self._watched.items()}
+        return detections, read_candidates(self._operator, watched)
+
+
+def _with_scores_output(step: GraphStep, name: str) -> GraphStep:
+    graph = onnx.ModelProto()
+    graph.CopyFrom(step.graph)
+    graph.graph.output.append(Tensor(name, np.dtype(np.float32), (-1, -1)).declaration(step.fixed_batch))
+    return step._replace(graph=graph)

@@ -1,0 +1,112 @@
+"""The trial run: from sample photos to a report, a picture, and perhaps a refusal."""
+
+import io
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from boxsieve.client.drawing import draw_detections
+from boxsieve.client.model_client import Detection
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.detectors.pipeline import Pipeline
+from boxsieve.detectors.trial.box_evidence import about_boxes
+from boxsieve.detectors.trial.candidates import Candidates
+from boxsieve.detectors.trial.local_model import LocalModel
+from boxsieve.detectors.trial.score_evidence import about_scores
+from boxsieve.steps.limits import PhotoLimits
+from boxsieve.steps.photos import decode_photo, open_photo
+
+OWN_PHOTO = Path(__file__).with_name("astronaut.jpg")
+_SHOWN = 10
+_SHARE_OF_BEST_SCORE = 1 / 3  # a threshold that is meant for measuring AP lets much noise through
+
+
+class Sample(NamedTuple):
+    name: str
+    encoded: bytes
+    photo: Image.Image
+
+
+class Trial(NamedTuple):
+    samples: Sequence[Sample]
+    picture: Path | None  # of the first sample
+    trust_layout: bool
+
+    @classmethod
+    def of(cls, photos: Sequence[Path], picture: Path | None, trust_layout: bool, out: Path) -> "Trial":
+        """Refuse bad paths now, before the slow part."""
+        if picture is not None:
+            _check_picture(picture, photos, out)
+        samples = [_read(path, str(path)) for path in photos] or [_read(OWN_PHOTO, "a photo of an astronaut")]
+        return cls(samples, picture, trust_layout)
+
+    def run(self, pipeline: Pipeline, name: str, report: Callable[[str], None]) -> None:
+        report("Trying it on the CPU. The first time, that compiles the engine, which can take a minute")
+        with tempfile.TemporaryDirectory(prefix="boxsieve-trial-") as folder:
+            model = LocalModel(pipeline, name, Path(folder))
+            for index, sample in enumerate(self.samples):
+                detections, candidates = model.detect(sample.encoded, sample.name)
+                best = [x for x in detections[:_SHOWN] if x.score >= _SHARE_OF_BEST_SCORE * detections[0].score]
+                report(_in_words(sample.name, len(detections), best))
+                if self.picture is not None and index == 0:
+                    _draw(sample.photo, best, self.picture)
+                    report(f"  drawn in {self.picture}")
+                doubt = candidates and _doubt(candidates, pipeline, model, sample)
+                if doubt and self.trust_layout:
+                    report(f"Warning: {doubt}")
+                elif doubt:
+                    raise BoxsieveError(
+                        f"on {sample.name}, {doubt}.\nIf the detections above are right, add --trust-layout."
+                    )
+
+
+def _doubt(candidates: Candidates, pipeline: Pipeline, model: LocalModel, sample: Sample) -> str | None:
+    def boxes_in_another_photo() -> np.ndarray:
+        other, file = ImageOps.invert(sample.photo.rotate(180)), io.BytesIO()
+        other.save(file, "JPEG")
+        _, candidates = model.detect(file.getvalue(), sample.name)
+        assert candidates is not None
+        return candidates.boxes
+
+    return about_boxes(candidates, pipeline, boxes_in_another_photo) or about_scores(candidates, pipeline.claims)
+
+
+def _check_picture(picture: Path, photos: Sequence[Path], out: Path) -> None:
+    if Image.registered_extensions().get(picture.suffix.lower()) not in Image.SAVE:
+        raise BoxsieveError(f"--draw: expected the name of a picture, such as trial.jpg, got {picture}")
+    if picture.resolve() in [photo.resolve() for photo in photos]:
+        raise BoxsieveError(f"--draw: {picture} is a sample photo, so choose another name")
+    if picture.resolve().is_relative_to(out.resolve()):
+        raise BoxsieveError(f"--draw: expected a file outside {out}, which holds only models, got {picture}")
+
+
+def _read(path: Path, name: str) -> Sample:
+    limits = PhotoLimits()
+    try:
+        with path.open("rb") as file:
+            encoded = file.read(limits.photo_bytes + 1)
+        limits.check_bytes(name, len(encoded))
+        header = open_photo(io.BytesIO(encoded), name)
+        limits.check_pixels(name, *header.size)
+        return Sample(name, encoded, decode_photo(header, name))
+    except (ValueError, OSError) as error:
+        raise BoxsieveError(f"--sample: {error}") from error
+
+
+def _in_words(name: str, count: int, best: Sequence[Detection]) -> str:
+    if not best:
+        return f"It finds nothing in {name}. To see it work, give a photo of its objects with --sample"
+    width = max(len(each.label) for each in best)
+    lines = [f"  {x.label:<{width}}  {x.score:.2f}  [{', '.join(f'{value:.0f}' for value in x.box)}]" for x in best]
+    return "\n".join([f"Detections in {name}{f', the best of {count}' if count > len(best) else ''}:", *lines])
+
+
+def _draw(photo: Image.Image, detections: Sequence[Detection], path: Path) -> None:
+    picture = photo.copy()
+    draw_detections(picture, detections)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(path)
