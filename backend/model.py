@@ -1,10 +1,12 @@
 """The entry point that Triton loads for every model with `backend: "boxsieve"`."""
 
+import sys
 from typing import Any
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
+        sys.path[:] = filter(None, sys.path)  # a file or folder where Triton was started must not pass for a package
         # Imported here because Triton also loads this file in a short-lived process, to complete the config.
         from boxsieve.backend.instance import Instance
 

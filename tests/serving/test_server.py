@@ -213,3 +213,13 @@ def test_an_installed_triton_is_preferred_and_keeps_its_backends(one_model, tmp_
     with Server([one_model]) as server, Client(server.grpc_url) as client:
         assert server.log().startswith("the installed one")
         assert client.ask("nms", separate_boxes([0.9]))["num_detections"] == 1
+
+
+@pytest.mark.parametrize("name", ["model.py", "model/__init__.py", "numba.py"])
+def test_no_file_in_the_working_folder_is_imported(name, tmp_path, monkeypatch):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("raise ImportError('a project of its own')")
+    monkeypatch.chdir(tmp_path)
+
+    with Server(models=["efficient_nms"]) as server:
+        assert "a project of its own" not in server.log()

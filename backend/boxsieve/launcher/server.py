@@ -163,6 +163,7 @@ class Server:
             self._process = subprocess.Popen(
                 command,
                 env=environment,
+                cwd=self._scratch if _shadows_the_backend() else None,  # else paths in arguments may be relative
                 stdin=subprocess.DEVNULL,
                 stdout=sys.__stderr__ if self._show_log else log,
                 stderr=subprocess.STDOUT,
@@ -240,3 +241,8 @@ def exit_in_order(status: int) -> NoReturn:
 
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _shadows_the_backend() -> bool:
+    """Triton imports the backend as `model`, and looks for that in its working folder first."""
+    return os.path.isfile("model.py") or os.path.isfile("model/__init__.py")
