@@ -21,6 +21,7 @@ from tests import emulator
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import export
 from tests.detectors.samples import as_request, channels_first, encode, photo
+from tests.detectors.test_fused import edited
 from tests.detectors.test_preprocess import preprocess
 from tests.detectors.tiny_detectors import HEIGHT, WIDTH
 from tests.serving.live import assert_same
@@ -139,10 +140,10 @@ def test_the_cpu_gives_the_tables_bits_where_a_line_would_miss_them(mean):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"canvas_placement": np.int32([[0, 1, WIDTH, HEIGHT]])}, "canvas_placement: expected an area within"),
-        ({"canvas_placement": np.int32([[-1, 0, 5, 5]])}, "canvas_placement: expected an area within"),
-        ({"canvas_placement": np.int32([[9, 0, -5, 5]])}, "canvas_placement: expected an area within"),
-        ({"canvas_placement": np.int32([[0, 0, WIDTH, HEIGHT]])}, "of at most scaled_pixels' size"),
+        ({"canvas_placement": np.int32([[0, 1, WIDTH, HEIGHT, 0]])}, "canvas_placement: expected an area within"),
+        ({"canvas_placement": np.int32([[-1, 0, 5, 5, 0]])}, "canvas_placement: expected an area within"),
+        ({"canvas_placement": np.int32([[9, 0, -5, 5, 0]])}, "canvas_placement: expected an area within"),
+        ({"canvas_placement": np.int32([[0, 0, WIDTH, HEIGHT, 0]])}, "of at most scaled_pixels' size"),
         ({"canvas_placement": None}, "expected either images, or .* got scaled_pixels"),
         ({"images": np.zeros((1, 3, HEIGHT, WIDTH), np.float32)}, "expected either images, or"),
     ],
@@ -156,3 +157,15 @@ def test_a_network_takes_pixels_or_its_own_tensor(change, cause, yolo_file, tmp_
     assert set(server.configs["yolo"].ensemble_scheduling.step[1].input_map) == set(pixels)
     with pytest.raises(ValueError, match=cause):
         server.ask("yolo_network", {name: x for name, x in (pixels | change).items() if x is not None})
+
+
+@pytest.mark.parametrize("model", ["yolo_preprocess", "yolo_network"])
+@pytest.mark.parametrize("edit", [('"bgr"', '"rgb"'), ('"114"', '"0"'), ("0.25", "0.5")])
+def test_an_edit_to_one_of_the_canvas_two_configs_is_refused(model, edit, yolo_file, tmp_path):
+    repository = export(yolo_file, tmp_path / "models", "--channel-order", "bgr", "--mean", 0.25, 0, 0)
+    edited(repository, tmp_path / "edited", model, edit)
+    server = EmulatedServer(tmp_path / "edited")
+    prepared = server.ask("yolo_preprocess", as_request(encode(photo("astronaut"))))
+
+    with pytest.raises(ValueError, match="prepared for another canvas"):
+        server.ask("yolo_network", {name: prepared[name] for name in ("scaled_pixels", "canvas_placement")})

@@ -96,7 +96,7 @@ class PreprocessStep:
             if request.wants(IMAGES):
                 outputs[IMAGES] = next(images)
             if any(map(request.wants, self._pixel_outputs)):
-                outputs |= to_tensors([each.scaled for each in photos])
+                outputs |= to_tensors([each.scaled for each in photos], self._canvas)
             answers.append(outputs)
         return answers
 
