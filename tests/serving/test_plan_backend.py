@@ -21,7 +21,17 @@ def test_the_embedded_triton_hands_plans_to_boxsieve(tmp_path, capfd, kind):
     (write_model(tmp_path, NETWORK | kind) / "1" / "model.plan").write_text("not a plan")
     with pytest.raises(BoxsieveError, match="Triton did not start"), Server([tmp_path], show_log=True):
         pass
-    assert "boxsieve/backend/instance.py" in capfd.readouterr().err  # in the traceback of its refusal
+    log = capfd.readouterr().err
+    assert "boxsieve/backend/instance.py" in log  # in the traceback of its refusal
+    assert "default_model_filename" not in log
+
+
+def test_a_plan_under_another_name_is_not_passed_over(tmp_path):
+    version = write_model(tmp_path, NETWORK | {"backend": "tensorrt", "default_model_filename": "fp16.plan"}) / "1"
+    for name in ("model.plan", "fp16.plan"):
+        (version / name).write_text("not a plan")
+    with pytest.raises(BoxsieveError, match="with no default_model_filename"), Server([tmp_path]):
+        pass
 
 
 @pytest.fixture

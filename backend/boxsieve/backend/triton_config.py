@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from boxsieve.steps.model_config import ModelConfig, tensor_configs
+from boxsieve.tensorrt.recipes import PLAN_FILE
 
 
 def read_config(arguments: Mapping[str, str]) -> ModelConfig:
@@ -14,6 +15,8 @@ def read_config(arguments: Mapping[str, str]) -> ModelConfig:
     parameters = {name: value["string_value"] for name, value in config.get("parameters", {}).items()}
     if config.get("backend") == "tensorrt" or config.get("platform") == "tensorrt_plan":
         parameters["operator"] = "tensorrt"  # this Triton has no TensorRT backend of its own
+        if config.get("default_model_filename", "") not in ("", PLAN_FILE) or config.get("cc_model_filenames"):
+            raise ValueError(f"expected the plan as {PLAN_FILE}, with no default_model_filename or cc_model_filenames")
     return ModelConfig(
         name=arguments["model_name"],
         parameters=parameters,
