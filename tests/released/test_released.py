@@ -14,11 +14,24 @@ from tests.serving.live import Client
 
 STORED = Path(__file__).with_name("format_1")
 IMPORTS = {
-    "server": ["DEFAULT_CUDA_POOL_MB", "LOOPBACK", "Server", "exit_in_order"],
-    "config_text": ["parameter_text", "render", "write_model"],
-    "operator_config": ["operator_config"],
-    "stock_models": ["STOCK_PARAMETERS", "stock_configs"],
-    "instance": ["Instance"],  # users' own Triton images hold a copy of the model.py that imports it
+    "serving.server": ["DEFAULT_CUDA_POOL_MB", "LOOPBACK", "Server", "exit_in_order"],
+    "serving.config_text": ["parameter_text", "render", "write_model"],
+    "serving.operator_config": ["operator_config"],
+    "serving.stock_models": ["STOCK_PARAMETERS", "stock_configs"],
+    "serving.instance": ["Instance"],  # users' own Triton images hold a copy of the model.py that imports it
+    "serving.scheduling": [
+        "INSTANCES",
+        "MAX_BATCH_SIZE",
+        "QUEUE_DELAY_MICROSECONDS",
+        "QUEUE_SIZE",
+        "QUEUE_TIMEOUT_SECONDS",
+        "scheduling",
+    ],
+    "serving.tensors": ["FP16", "FP32", "INT32", "SERVED", "Keywords", "Served", "Tensor", "inputs_of"],
+    "serving.step": ["Answer", "Request", "Step"],
+    "serving.photos": ["FORMATS", "NotAPhotoError", "decode_photo", "open_photo"],
+    "cli.client": ["Client", "Detection"],
+    "cli.drawing": ["draw_detections"],
 }
 
 
@@ -46,7 +59,7 @@ def test_a_stored_repository_gives_the_stored_answers(model, client):
 def test_released_imports_work(module, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", object())
 
-    assert set(IMPORTS[module]) <= set(dir(importlib.import_module(f"boxsieve.serving.{module}")))
+    assert set(IMPORTS[module]) <= set(dir(importlib.import_module(f"boxsieve.{module}")))
 
 
 def test_the_released_command_writes_the_stock_models(tmp_path):

@@ -1,1 +1,1 @@
-"""Released import paths. The code is in `backend`, `configs` and `launcher`."""
+"""Released import paths. The code is in `backend`, `configs`, `launcher` and `steps`."""

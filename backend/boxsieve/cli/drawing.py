@@ -1,0 +1,5 @@
+"""A released import path."""
+
+from boxsieve.client.drawing import draw_detections
+
+__all__ = ["draw_detections"]

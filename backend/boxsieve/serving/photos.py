@@ -1,0 +1,3 @@
+from boxsieve.steps.photos import FORMATS, NotAPhotoError, decode_photo, open_photo
+
+__all__ = ["FORMATS", "NotAPhotoError", "decode_photo", "open_photo"]

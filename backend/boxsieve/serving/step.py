@@ -1,0 +1,3 @@
+from boxsieve.steps.step import Answer, Request, Step
+
+__all__ = ["Answer", "Request", "Step"]

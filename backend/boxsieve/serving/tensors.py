@@ -1,0 +1,3 @@
+from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, Keywords, Served, Tensor, inputs_of
+
+__all__ = ["FP16", "FP32", "INT32", "SERVED", "Keywords", "Served", "Tensor", "inputs_of"]
