@@ -78,7 +78,7 @@ def _serve_on_best_device(arguments: argparse.Namespace, cleanup: contextlib.Exi
     repository, model = _export_once(arguments, "cpu")
     flags.report(f"Starting Triton on {repository}")
     device = f"the CPU, with ONNX Runtime {import_extra('onnxruntime', 'demo').__version__} and the CPU engine"
-    return cleanup.enter_context(Server([repository])), model, device
+    return cleanup.enter_context(Server([repository], models=[model])), model, device
 
 
 def _serve_on_gpu(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> tuple[Server, str, str]:
@@ -95,7 +95,9 @@ def _serve_on_gpu(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) 
         flags.report(f"Starting Triton on {repository}")
         # Triton would load the plans on every card, and they were built for the first.
         first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        server = trial.enter_context(Server([repository], environment={"CUDA_VISIBLE_DEVICES": first_gpu}))
+        server = trial.enter_context(
+            Server([repository], models=[model], environment={"CUDA_VISIBLE_DEVICES": first_gpu})
+        )
         _try_a_photo(server, model)  # once results are printed, it is too late to start again
         cleanup.push(trial.pop_all())
     return server, model, device

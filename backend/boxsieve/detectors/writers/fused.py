@@ -12,15 +12,15 @@ _ON_GPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 def configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
     models = step_configs(pipeline, name, target)
     ensembles = photo_and_twin(pipeline, name, models, photo_wiring(pipeline))
-    return [_fused(ensemble, models, network_scheduling(target)) for ensemble in ensembles]
+    return [_fused(ensemble, models, target) for ensemble in ensembles]
 
 
 def graph_folders(step: GraphStep, _: str, models: list[Config]) -> list[str]:
     return [f"{model['name']}/1/{step.name}" for model in models if step.name in model["parameters"]["steps"]]
 
 
-def _fused(ensemble: Config, steps: Mapping[str, Config], scheduling: Config) -> Config:
-    """`steps` holds each step's own model by the step's name. `scheduling` is the queue and the instances."""
+def _fused(ensemble: Config, steps: Mapping[str, Config], target: Target) -> Config:
+    """`steps` holds each step's own model by the step's name."""
     names = {model["name"]: name for name, model in steps.items()}
     wiring = {names[step["model_name"]]: step for step in ensemble["ensemble_scheduling"]["step"]}
     parameters = {"operator": "fused", "steps": list(wiring), **ensemble.get("parameters", {})}
@@ -30,10 +30,16 @@ def _fused(ensemble: Config, steps: Mapping[str, Config], scheduling: Config) ->
         own.setdefault("operator", "tensorrt")  # the one step whose own model names another backend
         own |= {f"{side}s": _wired(model[side], step[f"{side}_map"]) for side in ("input", "output")}
         parameters |= {f"{name}.{key}": value for key, value in own.items()}
-    if all(tensor["data_type"] != "TYPE_STRING" for tensor in ensemble["input"]):
+    if target == "tensorrt" and all(tensor["data_type"] != "TYPE_STRING" for tensor in ensemble["input"]):
         parameters[_ON_GPU] = "no"
     kept = {key: ensemble[key] for key in ("max_batch_size", "input", "output")}
-    return {"name": ensemble["name"], "backend": "boxsieve", **kept, **scheduling, "parameters": parameters}
+    return {
+        "name": ensemble["name"],
+        "backend": "boxsieve",
+        **kept,
+        **network_scheduling(target),
+        "parameters": parameters,
+    }
 
 
 def _wired(tensors: list[Config], names: Mapping[str, str]) -> list[Config]:
