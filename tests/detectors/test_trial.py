@@ -83,6 +83,12 @@ CONTRADICTED = {
         "outweighs",
         "--score-format softmax --background-class 3",
     ),
+    "a sigmoid for a softmax that is less sure, among many classes": (
+        pair(scores=lambda x: with_background(x.repeat(1, 1, 10) / 4 + 0.5)),
+        f"{XYXY} --score-format logits",
+        "outweighs",
+        "--score-format softmax --background-class 30",
+    ),
     "a softmax for a sigmoid": (
         pair(scores=lambda x: x - 4.6),
         f"{XYXY} --score-format softmax",
@@ -104,6 +110,10 @@ CONTRADICTED = {
 }
 RIGHT = {
     "YOLOX": (undecoded, "--layout yolox --pixel-range 1"),
+    "YOLOX with wild offsets": (
+        lambda h, raw: undecoded(h, raw * torch.tensor([300, 300, 1, 1, 1, 1, 1, 1])),
+        "--layout yolox --pixel-range 1",
+    ),
     "decoded": (decoded, YOLO),
     "fractions": (pair(lambda head, raw: head.corners(raw) / UNITS), f"{XYXY} --box-units normalized"),
     "rows": (best_class_rows, "--layout rows"),
@@ -140,6 +150,27 @@ def test_a_contradiction_stops_export_and_names_the_flag(case, tmp_path, capsys)
 @pytest.mark.parametrize("case", RIGHT)
 def test_an_untrained_head_that_is_described_rightly_exports(case, tmp_path):
     assert exporting(*RIGHT[case], tmp_path) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("detect", "--num-classes 80"),
+        ("pose", "--num-classes 80 --extra-channels 51"),
+        ("v10", "--layout rows --no-nms"),
+        ("free_detect", "--layout rows --no-nms --size 96x128 --sample coffee.png"),
+        ("rtdetr", "--layout rows --no-nms --box-format cxcywh --box-units normalized --resize stretch"),
+    ],
+)
+def test_so_does_a_seeded_real_architecture_without_its_metadata(name, flags, ultralytics_file, tmp_path, monkeypatch):
+    """YOLO26's distances may be negative, and its seeded ones mostly are, but for the photos that scaled its layers."""
+    monkeypatch.chdir(tmp_path)
+    photo("coffee").save("coffee.png")
+    model = onnx.load(ultralytics_file(name))
+    model.ClearField("metadata_props")
+    onnx.save(model, tmp_path / "own.onnx")
+
+    export(tmp_path / "own.onnx", tmp_path / "models", *flags.split())
 
 
 def test_levels_from_coarse_to_fine_are_a_grid_too(tmp_path):

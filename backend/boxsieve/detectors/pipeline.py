@@ -79,6 +79,7 @@ class FinishStep(NamedTuple):
 class Claims(NamedTuple):
     """How a head was described, where its file does not say what it is. The trial run tests these."""
 
+    layout: str | None
     score_format: str
     box_format: str | None
     background_class: int | None

@@ -143,5 +143,11 @@ def _claims(file: OnnxFile, head: Head) -> Claims | None:
     options = file.options
     if "task" in file.metadata and options.layout in (None, "yolo") and options.head is None:
         return None  # Ultralytics says what it is
-    score_format = options.score_format or "probabilities"
-    return Claims(score_format, options.box_format, options.background_class, head.raw_scores, options.head is not None)
+    return Claims(
+        options.layout,
+        options.score_format or "probabilities",
+        options.box_format,
+        options.background_class,
+        head.raw_scores,
+        has_own_head=options.head is not None,
+    )

@@ -42,7 +42,9 @@ def about_boxes(
         doubt = doubt or _outside(boxes, side, canvas, claims) or _corners_as_sizes(boxes, side, claims)
     if doubt:
         return None if np.array_equal(rows, boxes_in_another_photo(), equal_nan=True) else doubt
-    return _off_the_grid(candidates, canvas, claims, boxes_in_another_photo) if claims else None
+    if claims is None or claims.layout == "yolox":  # export itself puts that layout's boxes in their cells
+        return None
+    return _off_the_grid(candidates, canvas, claims, boxes_in_another_photo)
 
 
 def _centres(boxes: np.ndarray) -> np.ndarray:
@@ -96,7 +98,7 @@ def _off_the_grid(
     """A head with a row for each cell of a feature pyramid has each box near its cell, unless it sorts its rows."""
     rows, best = candidates.boxes, candidates.scores.max(1)
     orders = list(_cell_centres(len(rows), canvas))
-    if not orders or canvas.resize == "fit" or (best[0] > best[-1] and (np.diff(best) <= 0).all()):
+    if not orders or canvas.resize == "fit" or (np.diff(best) <= 0).all():
         return None
     centres = _centres(np.nan_to_num(rows, posinf=0, neginf=0))
     if max(_agreement(centres, cells) for cells in orders) > _UNRELATED:

@@ -7,7 +7,8 @@ from boxsieve.detectors.sources.head import SCORE_TOLERANCE
 from boxsieve.detectors.trial.candidates import Candidates
 
 _MANY_BOXES = 16
-_DOMINANT = 0.9  # a trained background's median probability is above it, and an untrained class's below
+# A trained background's median probability is above these, and an untrained class's below.
+_DOMINANT_AMONG_FEW, _DOMINANT_AMONG_MANY, _MANY_CLASSES = 0.9, 0.5, 20
 _UNLIKELY = -1.5  # a logit: heads with a sigmoid start at -4.6, and stay low where they see nothing
 
 
@@ -50,9 +51,10 @@ def _are_probabilities(scores: np.ndarray) -> bool:
 
 
 def _background(probabilities: np.ndarray) -> int | None:
-    """Return the first or the last column, if most boxes are nearly sure of it."""
-    ends = (0, probabilities.shape[1] - 1)
-    return next((column for column in ends if np.median(probabilities[:, column]) > _DOMINANT), None)
+    """Return the first or the last column, if most boxes are sure of it."""
+    classes = probabilities.shape[1]
+    dominant = _DOMINANT_AMONG_MANY if classes >= _MANY_CLASSES else _DOMINANT_AMONG_FEW
+    return next((column for column in (0, classes - 1) if np.median(probabilities[:, column]) > dominant), None)
 
 
 def _no_probabilities(scores: np.ndarray, claims: Claims) -> str | None:
