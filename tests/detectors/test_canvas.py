@@ -44,19 +44,10 @@ def on_canvas(canvas, image):
     return images[:, :height, :width]
 
 
-@pytest.fixture(scope="module")
-def letterbox(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        settings = {"OFFLINE": "1", "AUTOINSTALL": "false", "CONFIG_DIR": str(tmp_path_factory.mktemp("yolo"))}
-        for name, value in settings.items():
-            patch.setenv(f"YOLO_{name}", value)
-        patch.setattr(Image, "open", Image.open)  # Ultralytics replaces it for the whole process
-        return pytest.importorskip("ultralytics.data.augment").LetterBox
-
-
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
-def test_an_ultralytics_file_gets_its_letterbox_pixel_for_pixel(format, letterbox, yolo_file, tmp_path):
+def test_an_ultralytics_file_gets_its_letterbox_pixel_for_pixel(format, ultralytics, yolo_file, tmp_path):
     server = EmulatedServer(export(yolo_file, tmp_path / "models"))
+    letterbox = ultralytics.data.augment.LetterBox
     sizes = [*SIZES, (WIDTH, HEIGHT), (2 * WIDTH, 2 * HEIGHT), (WIDTH, 31), (20, 30), (64, 1), (1, 64), (1, 1)]
     for image in [photo("coffee"), *itertools.starmap(noise, sizes)]:
         encoded = encode(image, format)

@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
 
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.class_names import names_by_class, read_class_names
+from tests.detectors.repositories import export
+from tests.detectors.tiny_detectors import save_constant_graph
 
 
 @pytest.mark.parametrize(
@@ -104,6 +107,17 @@ def test_a_file_that_does_not_name_classes_is_refused(name, content, cause, tmp_
         read_class_names(tmp_path / name)
 
     assert name in str(refusal.value)
+
+
+def test_cocos_categories_name_an_exported_head_by_their_ids(tmp_path):
+    save_constant_graph(tmp_path / "pair.onnx", {"b": np.full((1, 50, 4), 20), "s": np.full((1, 50, 3), 0.5)})
+    (tmp_path / "names.json").write_text('{"categories": [{"id": 2, "name": "bee"}, {"id": 1, "name": "ant"}]}')
+
+    out = export(
+        tmp_path / "pair.onnx", tmp_path / "models", "--box-format", "xyxy", "--class-names", tmp_path / "names.json"
+    )
+
+    assert r"[\"0\", \"ant\", \"bee\"]" in (out / "pair" / "config.pbtxt").read_text()
 
 
 def test_ids_with_gaps_fit_a_head_by_order_or_by_id(tmp_path):

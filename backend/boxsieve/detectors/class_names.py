@@ -50,15 +50,21 @@ def read_class_names(path: Path) -> tuple[str, ...]:
 
 def names_by_class(names: Sequence[str], classes: int, advice: str = "") -> Sequence[str]:
     """Return a name for each of a head's classes. It has one for each name, or one for each id up to the last."""
-    if len(names) != classes and isinstance(names, NumberedNames) and names.ids[-1] + 1 == classes:
-        by_id = dict(zip(names.ids, names, strict=True))
-        return [by_id.get(number, str(number)) for number in range(classes)]
     check_class_count(names, classes, advice)
-    return names
+    if len(names) == classes or not isinstance(names, NumberedNames):
+        return names
+    by_id = dict(zip(names.ids, names, strict=True))
+    return [by_id.get(number, str(number)) for number in range(classes)]
+
+
+def class_count(names: Sequence[str], known: int | None) -> int:
+    """Return how many classes these names stand for: `known` if their ids run up to that, else one each."""
+    by_id = names.ids[-1] + 1 if isinstance(names, NumberedNames) else None
+    return known if known is not None and known == by_id else len(names)
 
 
 def check_class_count(names: Sequence[str], classes: int, advice: str = "") -> None:
-    if len(names) != classes:
+    if class_count(names, classes) != classes:
         raise BoxsieveError(
             f"--class-names lists {len(names)} names, from {names[0]!r} to {names[-1]!r}, "
             f"but the model has {classes} classes{advice}"

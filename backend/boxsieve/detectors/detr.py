@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.class_names import check_class_count
+from boxsieve.detectors.class_names import names_by_class
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import GraphStep, Pipeline, tensors_of
 from boxsieve.detectors.sources.built_in import (
@@ -43,8 +43,7 @@ def pipeline(options: Options) -> Pipeline:
     nms = box_nms_step(tensors_of("network", "scores", "boxes"), _NMS_PARAMETERS, options)
     model = load_model(options.weights)
     labels = model.config.id2label
-    class_names = options.class_names or [labels[index] for index in range(len(labels))]
-    check_class_count(class_names, len(labels))
+    class_names = names_by_class(options.class_names or [labels[index] for index in range(len(labels))], len(labels))
     _make_batch_norms_foldable(model)
     graph = trace(
         _Network(model, canvas, hides_padding=bool(options.no_nms)), example_inputs(canvas), ["scores", "boxes"]

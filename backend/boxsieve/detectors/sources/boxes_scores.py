@@ -31,7 +31,7 @@ def _read(outputs: Outputs) -> Head:
     classes = scores.dims[1] if scores.dims[0] == rows else scores.dims[0]
     if rows == classes and options.layout is None:
         raise outputs.misfit("the scores could be [N,B,C] or [N,C,B]: for the first, pass --layout boxes-scores")
-    if (stated := outputs.stated_classes()) not in (None, classes):
+    if (stated := outputs.stated_classes(classes)) not in (None, classes):
         raise outputs.misfit(f"{stated} classes are named, but {original_name(scores.name)!r} has {classes}")
     if options.box_format is None:
         raise outputs.misfit("say what a box's four numbers are with --box-format xyxy, yxyx or cxcywh")

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.detectors.class_names import class_count
 from boxsieve.detectors.graphs import NodeList, Tensor, opset_of
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import Claims, OperatorStep, Output, Pipeline, Target, detections_of, tensors_of
@@ -60,8 +61,9 @@ class Outputs:
         listed = "".join(f"  {tensor._replace(name=original_name(tensor.name))}\n" for tensor in self.tensors)
         return self.file.error(f"{cause}.\nIts outputs:\n{listed}{self.forms}")
 
-    def stated_classes(self) -> int | None:
-        lengths = [len(names) if names else None for names in (self.options.class_names, self.file.hints.class_names)]
+    def stated_classes(self, by_shape: int | None = None) -> int | None:
+        known, given = by_shape or self.options.num_classes, (self.options.class_names, self.file.hints.class_names)
+        lengths = [class_count(names, known) if names else None for names in given]
         sources = zip(
             ("--num-classes", "--class-names", "its metadata"), (self.options.num_classes, *lengths), strict=True
         )

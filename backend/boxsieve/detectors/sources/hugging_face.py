@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.class_names import check_class_count
+from boxsieve.detectors.class_names import names_by_class
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import Pipeline, Target
 from boxsieve.detectors.sources import layouts
@@ -104,8 +104,7 @@ def _class_names(path: Path, options: Options, classes: int) -> list[str] | None
     if options.num_classes not in (None, classes):
         raise BoxsieveError(f"{path}: --num-classes is {options.num_classes}, but its logits have {classes} classes")
     if options.class_names is not None:
-        check_class_count(options.class_names, classes)
-        return list(options.class_names)
+        return list(names_by_class(options.class_names, classes))
     labels = read_json(path, CONFIG).get("id2label")
     if not isinstance(labels, dict):
         return None

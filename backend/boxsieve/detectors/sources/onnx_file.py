@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.class_names import check_class_count
+from boxsieve.detectors.class_names import names_by_class
 from boxsieve.detectors.edits.batches import with_batch_axes
 from boxsieve.detectors.edits.names import with_prefix
 from boxsieve.detectors.graphs import NodeList, Tensor, dependents, extract, in_words, with_nodes
@@ -104,8 +104,7 @@ class OnnxFile:
 
     def class_names(self, classes: int) -> Sequence[str] | None:
         if self.options.class_names is not None:
-            check_class_count(self.options.class_names, classes)
-            return self.options.class_names
+            return names_by_class(self.options.class_names, classes)
         names = self.hints.class_names
         return names if names and len(names) == classes else None
 

@@ -42,7 +42,7 @@ def pipeline(outputs: Outputs, target: Target) -> Pipeline:
     samples = {name: _as_given(value) for name, value in outputs.samples.items()}
     expected = head_file.results({original_name(name): value for name, value in samples.items()})
     classes = expected["scores"].shape[2]
-    if (stated := outputs.stated_classes()) not in (None, classes):
+    if (stated := outputs.stated_classes(classes)) not in (None, classes):
         raise head_file.error(f"{stated} classes are named, but 'scores' has {classes}")
     if (options.background_class or 0) >= classes:
         raise head_file.error(f"--background-class: expected less than {classes}, got {options.background_class}")

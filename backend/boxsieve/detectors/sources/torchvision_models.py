@@ -10,7 +10,7 @@ from torch import nn
 from torchvision import models
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.class_names import check_class_count
+from boxsieve.detectors.class_names import names_by_class
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.sources.built_in import LONG_EDGE, SHORT_EDGE, imagenet_canvas
 from boxsieve.steps.canvas import Canvas
@@ -85,8 +85,8 @@ def load_model(detector: str, options: Options) -> tuple[nn.Module, Sequence[str
         return model, coco.meta["categories"] if path is None else None
     if len(names) == classes - 1 and "background" not in names[0].lower():
         return model, ("__background__", *names)
-    check_class_count(names, classes, f": list the {classes - 1} objects, with or without the background first")
-    return model, names
+    advice = f": list the {classes - 1} objects, with or without the background first"
+    return model, names_by_class(names, classes, advice)
 
 
 def _download(weights: Any) -> State:

@@ -36,7 +36,7 @@ def _read(outputs: Outputs) -> Head:
     (table,) = outputs.tables
     rows, channels = table.dims
     classes = channels - _FIRST_CLASS
-    if (stated := outputs.stated_classes()) not in (None, classes):
+    if (stated := outputs.stated_classes(classes)) not in (None, classes):
         raise outputs.misfit(f"{stated} classes are named, but YOLOX with {channels} channels has {classes}")
     cells = _cells(outputs, rows)
     places, strides = cells[:, :2], cells[:, 2:]
