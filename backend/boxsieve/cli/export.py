@@ -44,7 +44,7 @@ def _add_trial_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--weights", type=Path, metavar="PATH", help="a checkpoint for faster_rcnn, or a saved model's folder for detr")
+    add("--weights", type=Path, metavar="PATH", help="a torchvision detector's checkpoint, or a saved folder for detr")
     add("--class-names", type=Path, metavar="FILE", help="one name per line, or a data.yaml or JSON file")
     add("--size", type=flags.size, metavar="HxW", help="the height and width of the network's input")
 
