@@ -11,7 +11,13 @@ from boxsieve.core.errors import BoxsieveError
 
 _CONNECT_SECONDS = 30
 _OUTPUTS = ("num_detections", "detection_boxes", "detection_scores", "detection_classes")
-_WHERE_GIVEN = {"keypoints": "detection_keypoints", "corners": "detection_corners", "mask": "detection_masks"}
+# The output, how many axes a detection has in it, and the last sizes.
+# A graph's own outputs pass through, and may have these names too.
+_WHERE_GIVEN = {
+    "keypoints": ("detection_keypoints", 2, [3]),
+    "corners": ("detection_corners", 2, [4, 2]),
+    "mask": ("detection_masks", 0, []),
+}
 
 
 class Detection(NamedTuple):
@@ -40,8 +46,7 @@ class Client:
         self._triton = triton.InferenceServerClient(self._url)
         config = self._read_config()
         self.max_batch_size = max(int(config.max_batch_size), 1)
-        served = {each.name for each in config.output}
-        self._further = {field: name for field, name in _WHERE_GIVEN.items() if name in served}
+        self._further = _further_results(config)
         names = config.parameters["class_names"].string_value
         try:
             self._class_names = dict(enumerate(json.loads(names or "[]")))
@@ -94,6 +99,16 @@ class Client:
 
     def _config_of(self, model: str) -> Any:
         return self._triton.get_model_config(model, client_timeout=_CONNECT_SECONDS).config
+
+
+def _further_results(config: Any) -> dict[str, str]:
+    dims = {each.name: list(each.dims) for each in config.output}
+    rows = dims["detection_scores"]
+    return {
+        field: name
+        for field, (name, axes, last) in _WHERE_GIVEN.items()
+        if len(given := dims.get(name, [])) == 1 + axes and given[:1] + given[len(given) - len(last) :] == rows + last
+    }
 
 
 def _takes_photos(config: Any) -> bool:

@@ -48,12 +48,19 @@ def read_class_names(path: Path) -> tuple[str, ...]:
     return names
 
 
-def names_by_class(names: Sequence[str], classes: int, advice: str = "") -> Sequence[str]:
+def names_by_class(
+    names: Sequence[str], classes: int, advice: str = "", background: int | None = None
+) -> Sequence[str]:
     """Return a name for each of a head's classes. It has one for each name, or one for each id up to the last."""
     check_class_count(names, classes, advice)
     if len(names) == classes or not isinstance(names, NumberedNames):
         return names
     by_id = dict(zip(names.ids, names, strict=True))
+    if background in by_id:
+        raise BoxsieveError(
+            f"--class-names gives {by_id[background]!r} the id {background}, which is the background's: "
+            f"list all {classes} classes in the model's order"
+        )
     return [by_id.get(number, str(number)) for number in range(classes)]
 
 
@@ -61,6 +68,15 @@ def class_count(names: Sequence[str], known: int | None) -> int:
     """Return how many classes these names stand for: `known` if their ids run up to that, else one each."""
     by_id = names.ids[-1] + 1 if isinstance(names, NumberedNames) else None
     return known if known is not None and known == by_id else len(names)
+
+
+def check_ids_are_places(names: Sequence[str] | None) -> None:
+    """For a head that gives class ids, and not how many there are."""
+    if isinstance(names, NumberedNames) and names.ids[-1] + 1 != len(names):
+        raise BoxsieveError(
+            f"--class-names has {len(names)} names with ids from {names.ids[0]} to {names.ids[-1]}: pass --num-classes "
+            f"{names.ids[-1] + 1} if the model gives those ids, or --num-classes {len(names)} if it counts from 0"
+        )
 
 
 def check_class_count(names: Sequence[str], classes: int, advice: str = "") -> None:

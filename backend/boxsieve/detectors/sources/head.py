@@ -143,7 +143,8 @@ def head_pipeline(file: OnnxFile, head: Head, target: Target) -> Pipeline:
 
 def _claims(file: OnnxFile, head: Head) -> Claims | None:
     options = file.options
-    if "task" in file.metadata and options.layout in (None, "yolo") and options.head is None:
+    is_its_own_head = head.operator == "yolo_nms" and options.layout in (None, "yolo") and options.head is None
+    if "task" in file.metadata and is_its_own_head:
         return None  # Ultralytics says what it is
     return Claims(
         options.layout,

@@ -104,7 +104,7 @@ class OnnxFile:
 
     def class_names(self, classes: int) -> Sequence[str] | None:
         if self.options.class_names is not None:
-            return names_by_class(self.options.class_names, classes)
+            return names_by_class(self.options.class_names, classes, background=self.options.background_class)
         names = self.hints.class_names
         return names if names and len(names) == classes else None
 

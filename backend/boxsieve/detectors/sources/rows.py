@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from boxsieve.detectors.class_names import check_ids_are_places
 from boxsieve.detectors.graphs import NodeList
 from boxsieve.detectors.sources.head import HEAD_OPTIONS, NEVER, Head, Layout, Outputs, with_opset
 
@@ -19,6 +20,8 @@ def _fits(outputs: Outputs) -> bool:
 def _read(outputs: Outputs) -> Head:
     options, (table,) = outputs.options, outputs.tables
     options.allow_only([*(name for name in HEAD_OPTIONS if name != "score_format"), "box_format"], "--layout rows")
+    if options.num_classes is None:
+        check_ids_are_places(options.class_names)
     samples, classes = outputs.samples[table.name], outputs.stated_classes()
     ids = samples[..., _CLASS]
     if (ids != np.round(ids)).any():

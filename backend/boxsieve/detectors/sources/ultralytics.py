@@ -12,7 +12,7 @@ from boxsieve.detectors.sources import layouts, nms_cut, ultralytics_nms, yolo
 from boxsieve.detectors.sources.head import Outputs, head_pipeline, with_opset
 from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
 from boxsieve.detectors.sources.onnx_file import Hints, OnnxFile, metadata_of, original_name
-from boxsieve.detectors.sources.ultralytics_heads import ROW_START, from_rows
+from boxsieve.detectors.sources.ultralytics_heads import ROW_START, from_rows, has_class_scores
 from boxsieve.steps.finish.mask_taps import STRIDE
 
 _PREDICT_IOU = 0.7  # its other defaults are those of `yolo_nms`
@@ -42,7 +42,7 @@ def pipeline(file: OnnxFile, target: Target) -> Pipeline:
     task, settings = file.metadata.get("task"), file.metadata.get("args")
     if task in _OTHER_TASKS:
         raise file.error(f"its metadata says that its task is {task!r}, and not to find objects")
-    is_oriented, is_rt_detr = task == "obb", "RTDETR" in str(file.metadata.get("head"))
+    is_oriented, is_rt_detr = task == "obb", _is_rt_detr(file)
     has_nms = isinstance(settings, dict) and settings.get("nms") is True and not is_rt_detr
     if nms_cut.recognises(file) and not has_nms:
         return nms_cut.pipeline(file, target)
@@ -58,6 +58,14 @@ def pipeline(file: OnnxFile, target: Target) -> Pipeline:
     else:
         detector = _with_extras(layouts.pipeline(outputs, target), outputs)
     return detector._replace(clips_boxes=not is_rt_detr)
+
+
+def _is_rt_detr(file: OnnxFile) -> bool:
+    """Earlier exporters name no head. Of their detectors, only this one samples its feature maps."""
+    if "head" in file.metadata:
+        return "RTDETR" in str(file.metadata["head"])
+    is_named = "rtdetr" in str(file.metadata.get("description")).lower()
+    return is_named or any(node.op_type == "GridSample" for node in file.graph.node)
 
 
 def _plain_outputs(file: OnnxFile, is_oriented: bool, is_rt_detr: bool) -> Outputs:
@@ -77,6 +85,8 @@ def _plain_outputs(file: OnnxFile, is_oriented: bool, is_rt_detr: bool) -> Outpu
     if is_rt_detr:  # its photos are stretched, and its boxes are fractions
         canvas = replace(outputs.file.canvas, resize=options.resize or "stretch", normalized_boxes=True)
         outputs = _with_options(replace(outputs, file=replace(outputs.file, canvas=canvas)), box_units="normalized")
+        if has_class_scores(outputs):  # as earlier exporters wrote it
+            return _with_options(outputs, layout="yolo", no_nms=True)
     return layouts.outputs_of(from_rows(outputs, has_corners=not (is_oriented or is_rt_detr)))
 
 
@@ -88,6 +98,8 @@ def _oriented(outputs: Outputs, target: Target, box_unit: float) -> Pipeline:
         or outputs.options.extra_channels not in (None, 1)
     ):
         raise outputs.misfit("its task is 'obb', so expected one output [N,4+C+1,B] whose last channel is the angle")
+    if outputs.file.canvas.resize == "stretch":
+        raise BoxsieveError("--resize stretch does not apply to an oriented head, whose rectangles it would skew")
     head = yolo.YOLO.read(_with_options(outputs, layout="yolo", extra_channels=1))
     head = head._replace(parameters={**head.parameters, "rotated": True}, has_extras=False)
     return with_corners(head_pipeline(outputs.file, head, target), box_unit)

@@ -13,6 +13,13 @@ from boxsieve.detectors.sources.onnx_file import OnnxFile
 BOX, _SCORE, _CLASS, ROW_START = 4, 4, 5, 6  # a row is a box, its score, its class and then the extra channels
 
 
+def has_class_scores(outputs: Outputs) -> bool:
+    """Whether its one table has a score for each class after the box, in place of a score and a class."""
+    (table,) = outputs.tables
+    last = outputs.samples[table.name][..., -1]
+    return table.dims[1] - BOX == outputs.stated_classes() and (table.dims[1] != ROW_START or (last % 1).any())
+
+
 def from_rows(outputs: Outputs, has_corners: bool) -> OnnxFile:
     """Each row becomes a candidate that has a score for its own class alone."""
     (table,), classes = outputs.tables, outputs.stated_classes()

@@ -15,14 +15,15 @@ class Candidates(NamedTuple):
     boxes: np.ndarray  # [B,4]: corners, in the network's units and order
     scores: np.ndarray  # [B,C]: as the graph gave them, before any sigmoid or softmax, and with any objectness
     extent: float  # the photo's longer side, in the boxes' units
+    first_class: int  # the column of `scores` after any objectness
 
 
 def read_candidates(step: OperatorStep, inputs: Mapping[str, np.ndarray]) -> Candidates | None:
     """Return None for an operator that decodes boxes itself. `inputs` has no batch axis."""
     parameters = step.parameters
+    objectness = parameters.get("objectness", False)
     match step.operator:
         case "yolo_nms":
-            objectness = parameters.get("objectness", False)
             rows = inputs["prediction"] if objectness else inputs["prediction"].T
             boxes, scores = _corners(rows[:, :4]), rows[:, 4:][:, : objectness + (parameters.get("nc") or rows.size)]
         case "tvm_nms":
@@ -36,7 +37,7 @@ def read_candidates(step: OperatorStep, inputs: Mapping[str, np.ndarray]) -> Can
         case _:
             return None
     extent = max(inputs["output_size"][::-1] / inputs["output_transform"][:2])
-    return Candidates(boxes.astype(np.float64), scores.astype(np.float64), float(extent))
+    return Candidates(boxes.astype(np.float64), scores.astype(np.float64), float(extent), int(objectness))
 
 
 def _corners(boxes: np.ndarray) -> np.ndarray:

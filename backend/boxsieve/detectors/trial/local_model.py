@@ -10,7 +10,7 @@ from boxsieve.client.model_client import Detection
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.edits.order import with_edited_graphs
 from boxsieve.detectors.graphs import Tensor
-from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Output, Pipeline, tensors_of
+from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Kind, OperatorStep, Output, Pipeline, tensors_of
 from boxsieve.detectors.trial.candidates import RAW_SCORES, Candidates, read_candidates
 from boxsieve.detectors.writers import fused
 from boxsieve.detectors.writers.files import write_models
@@ -20,12 +20,20 @@ from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.step import Request
 from boxsieve.steps.totals import Totals
 
-_FURTHER_RESULTS = {"keypoints": "detection_keypoints", "corners": "detection_corners", "mask": "detection_masks"}
+_FIELDS = {
+    Kind.CLASSES: "class_id",
+    Kind.SCORES: "score",
+    Kind.BOXES: "box",
+    Kind.KEYPOINTS: "keypoints",
+    Kind.CORNERS: "corners",
+    Kind.MASKS: "mask",
+}
 
 
 class LocalModel:
     def __init__(self, pipeline: Pipeline, name: str, folder: Path) -> None:
         self._labels = dict(enumerate(pipeline.class_names or ()))
+        self._fields = {_FIELDS[each.kind]: key for key, each in pipeline.outputs.items() if each.kind in _FIELDS}
         (self._operator,) = (
             x for x in pipeline.steps if isinstance(x, OperatorStep) and x.name == pipeline.detection_step
         )
@@ -52,8 +60,7 @@ class LocalModel:
         if isinstance(answer, Exception):
             raise BoxsieveError(f"the detector fails on {name}: {answer}") from answer
         count = answer["num_detections"][0, 0]
-        fields = {"class_id": "detection_classes", "score": "detection_scores", "box": "detection_boxes"}
-        columns = {key: answer[x][0, :count].tolist() for key, x in (fields | _FURTHER_RESULTS).items() if x in answer}
+        columns = {key: answer[x][0, :count].tolist() for key, x in self._fields.items()}
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         detections = [Detection(str(self._labels.get(row["class_id"], row["class_id"])), **row) for row in rows]
         watched = {key: answer[self._names[source]][0] for key, source in self._watched.items()}

@@ -9,6 +9,7 @@ from boxsieve.detectors.trial.candidates import Candidates
 _MANY_BOXES = 16
 # A trained background's median probability is above these, and an untrained class's below.
 _DOMINANT_AMONG_FEW, _DOMINANT_AMONG_MANY, _MANY_CLASSES = 0.9, 0.5, 20
+_SURE = 2.2  # the logit of 0.9
 _UNLIKELY = -1.5  # a logit: heads with a sigmoid start at -4.6, and stay low where they see nothing
 
 
@@ -22,13 +23,13 @@ def about_scores(candidates: Candidates, claims: Claims | None) -> str | None:
     if not len(scores):
         return None
     if claims.score_format == "probabilities":
-        return _no_probabilities(scores, claims) or _unnamed_background(scores, claims)
+        return _no_probabilities(scores, claims) or _unnamed_background(scores[:, candidates.first_class :], claims)
     if _are_probabilities(scores):
         return f"its scores are probabilities already: leave out --score-format {claims.score_format}"
     if len(scores) < _MANY_BOXES or scores.shape[1] < 2:
         return None
     if claims.score_format == "logits":
-        return _needs_a_softmax(scores)
+        return _needs_a_softmax(scores) or _unnamed_sigmoid_background(scores, claims)
     return _needs_a_sigmoid(scores) or _unnamed_background(_softmax(scores), claims)
 
 
@@ -77,6 +78,18 @@ def _unnamed_background(probabilities: np.ndarray, claims: Claims) -> str | None
     if claims.has_own_head:
         cause = "leave it out of the scores that decode() returns for --head"
     return f"most of its boxes are sure of class {column}, which is probably the background: {cause}"
+
+
+def _unnamed_sigmoid_background(logits: np.ndarray, claims: Claims) -> str | None:
+    medians = np.median(logits, 0)
+    column = int(medians.argmax())
+    is_alone = medians[column] > _SURE and np.delete(medians, column).max() < 0
+    if not is_alone or column not in (0, len(medians) - 1) or column == claims.background_class:
+        return None
+    return (
+        f"most of its boxes are sure of class {column}, which is probably the background: "
+        f"pass --background-class {column}, and --score-format softmax if it was trained with one"
+    )
 
 
 def _needs_a_softmax(logits: np.ndarray) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from boxsieve.detectors.class_names import check_ids_are_places
 from boxsieve.detectors.graphs import NodeList, dependents, trace_back
 from boxsieve.detectors.pipeline import Target
 from boxsieve.detectors.sources.nms_nodes.agreement import check_agreement
@@ -126,8 +127,11 @@ def _with_box_table(file: OnnxFile, rig: Rig) -> tuple[OnnxFile, str]:
 
 def _label_count(rig: Rig) -> int:
     options = rig.file.options
-    if count := rig.label_count() or options.num_classes or len(options.class_names or ()):
+    if count := rig.label_count() or options.num_classes:
         return count
+    if options.class_names:
+        check_ids_are_places(options.class_names)
+        return len(options.class_names)
     raise rig.file.error(
         "its labels come from outside its NonMaxSuppression node: give their number with --num-classes"
     )
