@@ -1,7 +1,6 @@
 import functools
 
 import pytest
-from PIL import Image
 
 from tests import emulator
 from tests.detectors.emulated_server import GPU
@@ -14,18 +13,6 @@ def yolo_file(tmp_path_factory):
     """An ONNX file that exports without flags."""
     path = tmp_path_factory.mktemp("yolo") / "yolo.onnx"
     return save(TinyHead(yolo_columns), path, metadata={"task": "detect", "names": {0: "ant", 1: "bee", 2: "cow"}})
-
-
-@pytest.fixture(scope="session")
-def ultralytics(tmp_path_factory):
-    """The peer, offline and with settings of its own."""
-    with pytest.MonkeyPatch.context() as patch:
-        settings = {"OFFLINE": "1", "AUTOINSTALL": "false", "CONFIG_DIR": str(tmp_path_factory.mktemp("yolo"))}
-        for name, value in settings.items():
-            patch.setenv(f"YOLO_{name}", value)
-        patch.setattr(Image, "open", Image.open)  # Ultralytics replaces it for the whole process
-        pytest.importorskip("ultralytics.data.augment")
-        return pytest.importorskip("ultralytics")
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import torchvision  # noqa: F401  Ultralytics uses its NMS only if it is already imported
-from PIL import Image
 
 import boxsieve
 from tests.ops.cases import clustered_boxes
@@ -13,13 +12,8 @@ CLASSES = 4
 
 
 @pytest.fixture(scope="module")
-def peer(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        settings = {"OFFLINE": "1", "AUTOINSTALL": "false", "CONFIG_DIR": str(tmp_path_factory.mktemp("yolo"))}
-        for name, value in settings.items():
-            patch.setenv(f"YOLO_{name}", value)
-        patch.setattr(Image, "open", Image.open)  # Ultralytics replaces it for the whole process
-        return pytest.importorskip("ultralytics.utils.nms").non_max_suppression
+def peer(ultralytics):
+    return ultralytics.utils.nms.non_max_suppression
 
 
 def _prediction(seed, rows, extras, rotated):
