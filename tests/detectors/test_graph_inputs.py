@@ -192,7 +192,7 @@ def test_rt_detrs_own_export_needs_no_flags(tmp_path):
 
     answer = EmulatedServer(export(path, tmp_path / "models")).ask("m", REQUEST)
 
-    assert_same_detections(detections_of(answer), (boxes.numpy().clip(0, PHOTO.size * 2), scores, labels))
+    assert_same_detections(detections_of(answer), (boxes.numpy(), scores, labels))
 
 
 @pytest.mark.parametrize(("size", "rows"), [((HEIGHT, WIDTH), 43), ((16, 16), 11)])

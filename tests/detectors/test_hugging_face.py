@@ -100,7 +100,7 @@ def detectors(tmp_path_factory):
 def own_detections(model, processor, image, threshold=THRESHOLD, **settings):
     outputs = model(pixel_values=processor(images=image, return_tensors="pt", **settings)["pixel_values"])
     (found,) = processor.post_process_object_detection(outputs, threshold, [image.size[::-1]])
-    return found["boxes"].numpy().clip(0, image.size * 2), found["scores"], found["labels"]
+    return found["boxes"].numpy(), found["scores"], found["labels"]
 
 
 def ask(server, name, image, threshold=THRESHOLD):
@@ -146,7 +146,7 @@ def test_at_one_size_detr_gets_a_padded_photo_and_its_mask(detectors, gpu, tmp_p
 
     server = EmulatedServer(export(path, tmp_path / "models", "--size", 160, *FOR_TENSORRT))
 
-    expected = own["boxes"].numpy().clip(0, PHOTOS[1].size * 2), own["scores"], own["labels"]
+    expected = own["boxes"].numpy(), own["scores"], own["labels"]
     assert_same_detections(ask(server, "model", PHOTOS[1]), expected, 0.05)
     assert server.configs["model"].max_batch_size == 8
 

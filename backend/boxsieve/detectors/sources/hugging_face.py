@@ -72,7 +72,8 @@ def pipeline(path: Path, model: onnx.ModelProto, options: Options, target: Targe
     if processor.keeps_shape and found.canvas.resize != "fit":
         notes.append("The image processor gives each photo its own size. At one size, the detections differ somewhat")
     claims = found.claims if options.score_format else None  # without that flag, the file says what it is
-    return found._replace(class_names=_class_names(path, options, classes), notes=[*notes, *found.notes], claims=claims)
+    names = _class_names(path, options, classes)
+    return found._replace(class_names=names, notes=[*notes, *found.notes], claims=claims, clips_boxes=False)
 
 
 def _prepared(path: Path, model: onnx.ModelProto, options: Options, family: Family, processor: Processor) -> OnnxFile:

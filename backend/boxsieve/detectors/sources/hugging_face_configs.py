@@ -35,7 +35,7 @@ YOLOS = Family("YOLOS", "softmax", ("yolos",), "Yolos", _DETR_PROCESSOR, "yolos"
 RT_DETR = Family(
     "RT-DETR",
     "logits",
-    ("rt_detr", "rt_detr_v2", "d_fine"),
+    ("rt_detr",),
     "RTDetr",
     _DETR_PROCESSOR | {"size": {"height": 640, "width": 640}, "do_normalize": False},
     "detr",

@@ -102,6 +102,7 @@ def canvas_for(inputs: Inputs, options: Options, usual_size: tuple[int, int] | N
         mean=mean,
         std=std,
         normalized_boxes=options.box_units == "normalized",
+        photo_boxes=options.box_units == "normalized" and "pixel_mask" in further,  # as DETR's: of what the mask leaves
         dtype=dtype,
         filter=options.filter or ("pillow" if "orig_target_sizes" in further else "opencv"),
     )

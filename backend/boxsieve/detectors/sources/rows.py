@@ -38,7 +38,7 @@ def _read(outputs: Outputs) -> Head:
     score, label = (nodes.columns(values, column, column + 1) for column in (_SCORE, _CLASS))
     wanted = _is_wanted(nodes, label, outputs.chosen_classes(classes))
     nodes.add("Concat", label, nodes.add("Where", wanted, score, nodes.floats(NEVER)), boxes, axis=2, output="data")
-    _add_row_numbers(nodes, values)
+    add_row_numbers(nodes, values)
     # Of the served operators, TVM's takes a box's class as a value, so that their count need not be known.
     parameters = _DEFAULTS | options.nms_parameters(*_DEFAULTS) | {"force_suppress": bool(options.agnostic)}
     return Head(nodes, "tvm_nms", ["data", "valid_count", "indices"], parameters, classes)
@@ -60,7 +60,7 @@ def _is_wanted(nodes: NodeList, label: str, chosen: list[int] | None) -> str:
     return functools.reduce(functools.partial(nodes.add, "Or"), matches)
 
 
-def _add_row_numbers(nodes: NodeList, table: str) -> None:
+def add_row_numbers(nodes: NodeList, table: str) -> None:
     """Add `valid_count` [N,1] and `indices` [N,B], which say that every row takes part."""
     shape = nodes.add("Shape", table)
     images, rows = nodes.batch_size(table), nodes.add("Gather", shape, nodes.integers(1))

@@ -24,4 +24,4 @@ def pipeline(file: OnnxFile, target: Target) -> Pipeline:
     rows = nodes.add("Concat", *columns, axis=2)
     no_nms = options.no_nms or (options.iou_threshold is None and not options.agnostic) or None
     as_rows = replace(file.followed_by(nodes), options=replace(options, layout="rows", no_nms=no_nms))
-    return layouts.pipeline(Outputs(*as_rows.sampled([rows]), layouts.forms()), target)
+    return layouts.pipeline(Outputs(*as_rows.sampled([rows]), layouts.forms()), target)._replace(clips_boxes=False)

@@ -48,7 +48,9 @@ def check_agreement(
 
 
 def _detections(new: Replacement, inputs: Samples, overrides: Overrides) -> np.ndarray:
-    result = run_alone(OPERATORS[new.operator].prepare({**inputs, **new.parameters}, overrides=overrides))
+    arguments = {**inputs, **new.parameters}
+    arguments.pop("default_score_threshold", None)  # the server's, which it too passes as an override
+    result = run_alone(OPERATORS[new.operator].prepare(arguments, overrides=overrides))
     rows = np.column_stack([result.detection_boxes[0], result.detection_scores[0], result.detection_classes[0]])
     return rows[: result.num_detections[0, 0]]
 

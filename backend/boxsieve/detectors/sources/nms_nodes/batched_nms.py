@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from boxsieve.detectors.graphs import NodeList
+from boxsieve.detectors.graphs import NodeList, attributes_of, constants_of, dependents
 from boxsieve.detectors.pipeline import Target
 from boxsieve.detectors.sources.nms_nodes.node import (
     INT32,
@@ -42,12 +42,17 @@ def replacement(file: OnnxFile, node: onnx.NodeProto, target: Target) -> Replace
     if len(node.input) != 2 or len(node.output) not in (2, 3):
         raise file.error("expected the TRTBatchedNMS node to have 2 inputs and 2 or 3 outputs")
     attributes = with_given_thresholds(file, node, plugin_attributes(file, node, _ATTRIBUTES), "keep_topk")
-    for name in node.output[:2]:
-        if not _reaches_an_output_unchanged(file.graph, name):
-            raise file.error("it changes or drops the boxes or labels of its TRTBatchedNMS node: end the graph there")
+    dets, labels = node.output[:2]
+    keeps_dets = _reaches_an_output_unchanged(file.graph, dets) or _is_only_split(file.graph, dets)
+    if not (keeps_dets and _reaches_an_output_unchanged(file.graph, labels)):
+        raise file.error("it changes or drops the boxes or labels of its TRTBatchedNMS node: end the graph there")
     file, samples = file.sampled(node.input)
     if file.options.box_units is None and np.abs(samples[node.input[0]]).max(initial=0) <= LARGEST_FRACTION:
         raise file.error("its boxes look like fractions of the input: pass --box-units normalized or pixels")
+    if attributes.get("clip_boxes", True) and not file.canvas.normalized_boxes:
+        raise file.error(
+            "its TRTBatchedNMS node clips the boxes to [0,1], but they are pixels: set its clip_boxes to 0"
+        )
 
     nodes = NodeList("cut")
     boxes, scores = plugin_inputs(file, nodes, node.input, samples)
@@ -82,6 +87,24 @@ def _reaches_an_output_unchanged(graph: onnx.GraphProto, name: str) -> bool:
         if node.op_type in KEEP_VALUES - {"Shape"} and not copies.isdisjoint(node.input):
             copies.update(node.output)
     return any(info.name in copies for info in graph.output)
+
+
+def _is_only_split(graph: onnx.GraphProto, dets: str) -> bool:
+    """Whether its columns become outputs of their own, with all their rows."""
+    reached, constants = dependents(graph, [dets]), constants_of(graph)
+
+    def takes_columns(node: onnx.NodeProto) -> bool:
+        given = [onnx.numpy_helper.to_array(constants[x]).tolist() if x in constants else None for x in node.input]
+        if node.op_type == "Slice":
+            return given[3:] in ([[2]], [[-1]], [[2], [1]], [[-1], [1]])  # axes and steps
+        keeps_order = node.op_type == "Split" or (node.op_type == "Gather" and isinstance(given[1], int))
+        return keeps_order and attributes_of(node).get("axis") in (2, -1)
+
+    return any(info.name in reached for info in graph.output) and all(
+        node.op_type in KEEP_VALUES - {"Concat"} or (node.input[0] == dets and takes_columns(node))
+        for node in graph.node
+        if not reached.isdisjoint(node.input)
+    )
 
 
 def _best_of_each_class(nodes: NodeList, scores: str, top_k: int) -> str:

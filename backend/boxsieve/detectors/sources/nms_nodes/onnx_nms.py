@@ -22,7 +22,8 @@ from boxsieve.detectors.sources.nms_nodes.node import (
 from boxsieve.detectors.sources.nms_nodes.overlap import Overlap, read_overlap
 from boxsieve.detectors.sources.nms_nodes.report import read_limit, read_report
 from boxsieve.detectors.sources.nms_nodes.rig import NotUnderstoodError, Rig
-from boxsieve.detectors.sources.onnx_file import OnnxFile
+from boxsieve.detectors.sources.onnx_file import OnnxFile, original_name
+from boxsieve.detectors.sources.rows import add_row_numbers
 from boxsieve.steps.canvas_config import IMAGES
 
 _USUAL_LIMIT = 1000  # served outputs are padded, so they need one where the graph has none
@@ -62,6 +63,8 @@ def _replacement(file: OnnxFile, node: onnx.NodeProto) -> Replacement:
     classes = _label_count(rig) if rig.label_root else rig.classes
 
     report = read_report(rig, boxes, classes)
+    if report.gives_rows:
+        _check_tables(file, node)
     overlap = read_overlap(rig, node, boxes, report)
     limit, keeps_best = read_limit(rig, report, rule.per_class)
     most = rig.classes * (rule.per_class if -1 in file.input_shape[1:] else min(rule.per_class, rig.rows))
@@ -74,8 +77,13 @@ def _replacement(file: OnnxFile, node: onnx.NodeProto) -> Replacement:
 
     nodes = NodeList("cut")
     corners = _mapped(nodes, boxes, report.box_map @ overlap.to_corners)
-    scores = _class_scores(nodes, rig, classes, report.label_shift)
-    new = _operator(file, nodes, corners, scores, classes + report.label_shift, rig, overlap)
+    if rig.label_root and overlap.plus_one:
+        raise NotUnderstoodError("both enlarges the boxes and looks their labels up")
+    if rig.label_root and not rig.label_count():
+        new = _for_any_label(file, nodes, corners, rig, report.label_shift, classes, overlap)
+    else:
+        scores = _class_scores(nodes, rig, classes, report.label_shift)
+        new = _operator(file, nodes, corners, scores, classes + report.label_shift, rig, overlap)
     check_agreement(rig, report, overlap, _with_rule(new, rule), rule.score_threshold, classes, rule.limit)
     file, samples = new.file.sampled([corners])  # only now is it known which boxes are served
     if file.options.box_units is None and np.abs(samples[corners]).max() <= LARGEST_FRACTION:
@@ -106,11 +114,24 @@ def _with_results(file: OnnxFile, node: onnx.NodeProto) -> tuple[OnnxFile, onnx.
     """A graph that returns only the indices leaves it to its client to look the boxes and scores up."""
     after, nodes = dependents(file.graph, node.output), NodeList("lookup")
     outputs = [info.name for info in file.graph.output if info.name in after]
-    if outputs != list(node.output):
+    if any(each.op_type not in ("Cast", "Identity") for each in trace_back(file.graph, outputs, node.output)[0]):
         return file, node, outputs
-    rows = nodes.add("Gather", *outputs, nodes.integers([0, 2]), axis=1)
-    found = [nodes.add("GatherND", node.input[0], rows), nodes.add("GatherND", node.input[1], *outputs)]
+    rows = nodes.add("Gather", *node.output, nodes.integers([0, 2]), axis=1)
+    found = [nodes.add("GatherND", node.input[0], rows), nodes.add("GatherND", node.input[1], *node.output)]
     return file.followed_by(nodes), node, [*found, *outputs]
+
+
+def _check_tables(file: OnnxFile, node: onnx.NodeProto) -> None:
+    """What a client looks up by the node's indices must be what the node saw, since that is served."""
+    after = dependents(file.graph, node.output)
+    tables = [info.name for info in file.graph.output if info.name not in after]
+    values = file.run(file.noise(file.canvas), [*node.input[:2], *tables])
+    seen = [values[name].transpose(0, *axes).ravel() for name in node.input[:2] for axes in ((1, 2), (2, 1))]
+    for name in tables:
+        if not any(np.array_equal(values[name].ravel(), each) for each in seen):
+            raise NotUnderstoodError(
+                f"returns the node's indices beside {original_name(name)!r}, which is not the node's boxes or scores"
+            )
 
 
 def _with_box_table(file: OnnxFile, rig: Rig) -> tuple[OnnxFile, str]:
@@ -127,14 +148,17 @@ def _with_box_table(file: OnnxFile, rig: Rig) -> tuple[OnnxFile, str]:
 
 def _label_count(rig: Rig) -> int:
     options = rig.file.options
-    if count := rig.label_count() or options.num_classes:
+    if count := rig.label_count():
         return count
-    if options.class_names:
+    if options.num_classes is None:
         check_ids_are_places(options.class_names)
-        return len(options.class_names)
-    raise rig.file.error(
-        "its labels come from outside its NonMaxSuppression node: give their number with --num-classes"
-    )
+    if not (count := options.num_classes or len(options.class_names or ())):
+        raise rig.file.error(
+            "its labels come from outside its NonMaxSuppression node: give their number with --num-classes"
+        )
+    if (highest := rig.real[rig.label_root or ""].max()) >= count:
+        raise rig.file.error(f"{count} classes are named, but it gives the class id {highest:.0f}")
+    return count
 
 
 def _mapped(nodes: NodeList, boxes: str, box_map: np.ndarray) -> str:
@@ -165,8 +189,6 @@ def _operator(
     file: OnnxFile, nodes: NodeList, corners: str, scores: str, classes: int, rig: Rig, overlap: Overlap
 ) -> Replacement:
     """All three pass `score > threshold` and suppress at `IoU > threshold`, as the node does."""
-    if rig.label_root and overlap.plus_one:
-        raise NotUnderstoodError("both enlarges the boxes and looks their labels up")
     if rig.label_root:
         to_centres = np.array([[0.5, 0, -1, 0], [0, 0.5, 0, -1], [0.5, 0, 1, 0], [0, 0.5, 0, 1], [0, 0, 0, 0]])
         centred = nodes.add("Transpose", _mapped(nodes, corners, to_centres), perm=[0, 2, 1])
@@ -184,6 +206,18 @@ def _operator(
     return Replacement(file.followed_by(nodes), operator, ["boxes", "scores"], parameters, classes)
 
 
+def _for_any_label(
+    file: OnnxFile, nodes: NodeList, corners: str, rig: Rig, shift: int, classes: int, overlap: Overlap
+) -> Replacement:
+    """Where the graph does not show its highest label, they stay values, so that none can be out of range."""
+    column = nodes.add("Transpose", rig.scores, perm=[0, 2, 1])
+    labels = nodes.add("Reshape", nodes.cast(rig.label_root or "", FP32), nodes.add("Shape", column))
+    data = nodes.add("Concat", nodes.add("Add", labels, nodes.floats(shift)), column, corners, axis=2, output="data")
+    add_row_numbers(nodes, data)
+    inputs, parameters = [data, "valid_count", "indices"], {"force_suppress": not overlap.labels_apart}
+    return Replacement(file.followed_by(nodes), "tvm_nms", inputs, parameters, classes + shift)
+
+
 def _with_rule(new: Replacement, rule: _Rule) -> Replacement:
     score, iou, limit = rule.score_threshold, rule.iou_threshold, rule.limit
     parameters: dict[str, Any]
@@ -192,6 +226,9 @@ def _with_rule(new: Replacement, rule: _Rule) -> Replacement:
         parameters |= {"iou_threshold": iou} | ({} if score is None else {"score_threshold": score})
     elif new.operator == "yolo_nms":
         parameters = {"conf_thres": max(score or 0.0, 0.0), "iou_thres": iou, "max_det": limit}
+    elif new.operator == "tvm_nms":  # it also suppresses at the threshold, and not at all if that is 0
+        above = max(float(np.nextafter(np.float32(iou), np.float32(2))), float(np.finfo(FP32).tiny))
+        parameters = {"default_score_threshold": score or 0.0, "iou_threshold": min(above, 1), "max_output_size": limit}
     elif rule.per_class < limit:
         raise NotUnderstoodError("both enlarges the boxes and has a limit for each class below that for an image")
     else:

@@ -52,6 +52,9 @@ def _label_step(rig: Rig, feeds: dict[str, np.ndarray]) -> np.ndarray:
     """Return how far one label moves a box of the node."""
     if rig.label_root is None:
         return np.zeros(4)
+    canvas = rig.file.canvas  # torchvision's step is the largest coordinate, so let the boxes reach the far edge
+    growth = 2 * max(canvas.width, canvas.height) / min(canvas.width, canvas.height)
+    feeds = feeds | {x: (feeds[x] * growth).astype(feeds[x].dtype) for x in rig.roots if x != rig.label_root}
     relabelled = feeds | {rig.label_root: feeds[rig.label_root] + 1}
     before, after = (rig.run(each, [rig.boxes])[rig.boxes][0, 0].astype(float) for each in (feeds, relabelled))
     return np.asarray(after - before)

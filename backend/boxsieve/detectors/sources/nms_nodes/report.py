@@ -34,6 +34,7 @@ class Report(NamedTuple):
     label: Column | None
     label_shift: int  # is added to the class
     box_map: np.ndarray  # [5,4]: from a candidate's box and a 1 to those columns
+    gives_rows: bool  # with which a client can look a detection up in other outputs
 
     def detections(self, outputs: Samples, scores: np.ndarray) -> np.ndarray:
         """Return rows of box, score and label, best first, for the detections that have one of these scores."""
@@ -54,7 +55,7 @@ def read_report(rig: Rig, boxes: str, labels: int) -> Report:
         columns = columns or _columns(rig, outputs)
         score = score or next((each for each in columns if np.isin(each.read(outputs)[:1], scores).any()), None)
         if score is None or not (rows := np.flatnonzero(np.isin(score.read(outputs), scores))).size:
-            raise NotUnderstoodError("changes or drops the scores after the node")
+            raise NotUnderstoodError("changes or drops the scores after the node, or computes them again there")
         if any(len(each.read(outputs)) <= rows[-1] for each in columns):
             raise NotUnderstoodError("has outputs of different lengths")
         classes, places = pairs[(score.read(outputs)[rows, None] == scores).argmax(1)].T
@@ -71,12 +72,16 @@ def read_report(rig: Rig, boxes: str, labels: int) -> Report:
     ]
     if len(rest) != 4 or (label is None and labels > 1) or (label and shifts[label] < 0):
         names = ", ".join(dict.fromkeys(repr(original_name(each.output)) for each in rest or [score]))
-        raise NotUnderstoodError(f"gives other values than a box, a score and the class, in {names}")
+        raise NotUnderstoodError(
+            f"gives other values than a box, a score and the class in {names}, "
+            "or has the class neither from the node nor from a tensor of its own"
+        )
     _refuse_filters(rig, [score, *rest])
     box_map = linear_map(np.vstack(known)[:, 2:], np.column_stack([values[each] for each in rest]), precision(rig))
     if box_map is None:
         raise NotUnderstoodError("changes the boxes after the node by more than a scale and a shift")
-    return Report(score, rest, label, int(shifts[label]) if label else 0, box_map)
+    gives_rows = any(np.array_equal(x, places) for x in values.values())
+    return Report(score, rest, label, int(shifts[label]) if label else 0, box_map, gives_rows)
 
 
 def read_limit(rig: Rig, report: Report, per_class: int) -> tuple[int | None, bool]:

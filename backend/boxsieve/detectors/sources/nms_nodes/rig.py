@@ -39,7 +39,11 @@ class Rig:
         before = computed_from(graph, {IMAGES, *own}) - dependents(graph, [self.selected])
         sizes = {each.output[0] for each in graph.node if each.op_type == "Shape" and each.input[0] in before}
         read_later = trace_back(graph, outputs, {*before, *sizes, self.selected})[1] & before
-        self.roots = self._independent({*own, *map(self.source_of, read_later)}, sizes)
+        read = own.union(*map(self._parts, read_later))
+        roots = self._independent(read, sizes)
+        if self.source_of(self.scores) not in roots:  # they may be computed from the head whose slice the boxes are
+            roots |= self._independent(read - {self.source_of(self.boxes)}, sizes)
+        self.roots = sorted(roots)
         sizes &= trace_back(graph, [*outputs, self.selected], {*self.roots, *sizes})[1]
 
         noise = self.file.noise(file.canvas)
@@ -60,12 +64,18 @@ class Rig:
         return name
 
     def label_count(self) -> int | None:
-        """Return how many classes the labels were chosen from, if the graph shows it."""
-        maker = self._makers.get(self.source_of(self.label_root or "", {*_MOVES, "Cast"}))
-        if maker is None or maker.op_type != "ArgMax":
+        """Return one more than the highest label, if they follow from an ArgMax alone, maybe shifted or looked up."""
+        graph, labels = self.file.graph, self.label_root or ""
+        choices = {each.output[0]: each for each in graph.node if each.op_type == "ArgMax"}
+        needed = trace_back(graph, [labels], choices)[1]
+        if IMAGES in needed or len(needed & choices.keys()) != 1:
             return None
-        (scores,) = self.file.run(self.file.noise(self.file.canvas), maker.input[:1]).values()
-        return int(scores.shape[attributes_of(maker).get("axis", 0)])
+        (name,) = needed & choices.keys()
+        choice = choices[name]
+        scores, real = self.file.run(self.file.noise(self.file.canvas), [choice.input[0], name]).values()
+        count = scores.shape[attributes_of(choice).get("axis", 0)]
+        every = np.resize(np.arange(count), (-(-count // real.size), *real.shape))
+        return 1 + max(int(self.file.run({**self._fixed, name: each}, [labels])[labels].max()) for each in every)
 
     def feeds(self, pairs: np.ndarray, scores: np.ndarray, labels: int = 1, *, anywhere: bool = False) -> Samples:
         """Return new random boxes and labels, and these scores. All other scores are 0.
@@ -79,6 +89,8 @@ class Rig:
             values = self.random.uniform(low, high, real.shape)
             if real.shape[-1:] == (4,):
                 values[..., 2:] += self.random.uniform(0.5, 0.7) if anywhere else 0.15
+            else:  # any of its values may be a width
+                values = np.abs(values)
             values *= (
                 1 if np.abs(real).max() <= LARGEST_FRACTION else min(self.file.canvas.height, self.file.canvas.width)
             )
@@ -105,14 +117,20 @@ class Rig:
         order = np.lexsort((-scores, pairs[: len(scores), 0]))
         return pairs[order], scores[order]
 
-    def _independent(self, names: set[str], sizes: set[str]) -> list[str]:
+    def _parts(self, name: str) -> set[str]:
+        """Return a tensor's source, or those of its columns if the node's scores were joined to others for it."""
+        maker = self._makers.get(source := self.source_of(name))
+        parts = set(map(self.source_of, maker.input)) if maker and maker.op_type == "Concat" else set()
+        return parts & self._variables if self.source_of(self.scores) in parts else {source}
+
+    def _independent(self, names: set[str], sizes: set[str]) -> set[str]:
         graph = self.file.graph
         for name in sorted(names):
             others = names - {name}
             needs_pixels = IMAGES in trace_back(graph, [name], others | sizes)[1] - others
             if name in computed_from(graph, others) and not needs_pixels:
                 names = others
-        return sorted(names)
+        return names
 
     def _trace_scores(self) -> tuple[str, np.ndarray]:
         """Return the root that holds the scores, and the place in it of each, found by sending the places through."""
@@ -120,7 +138,7 @@ class Rig:
         while root not in self.roots and self._makers.get(root, onnx.NodeProto()).op_type == "Cast":
             root = self.source_of(self._makers[root].input[0])
         if root not in self.roots:
-            raise NotUnderstoodError("returns other scores than those that the node compares")
+            raise NotUnderstoodError("returns other scores than those that the node compares, or computes them again")
         real, places = self.real[root], np.zeros(self.real[self.scores].shape, np.int64)
         for power in range(3):
             digits = (np.arange(real.size) // _DIGIT**power % _DIGIT).reshape(real.shape).astype(real.dtype)
