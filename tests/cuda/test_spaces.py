@@ -31,6 +31,13 @@ class Foreign:
         return self._array.__dlpack__()
 
 
+@pytest.fixture(autouse=True)
+def on_the_default_stream(monkeypatch):
+    """An earlier test's model instance leaves the emulated device on its own."""
+    for device_id in (0, 1):
+        monkeypatch.setattr(emulator.device(device_id), "_stream", 0)
+
+
 @pytest.fixture
 def installed():
     with emulator.install():
