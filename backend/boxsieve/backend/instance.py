@@ -12,6 +12,7 @@ import triton_python_backend_utils as triton
 from boxsieve.backend.metrics import Publisher
 from boxsieve.backend.triton_config import read_config
 from boxsieve.core.engine import Array
+from boxsieve.core.errors import RefusalError
 from boxsieve.steps.model import Model
 from boxsieve.steps.step import Answer, Request
 from boxsieve.steps.totals import Totals
@@ -66,7 +67,7 @@ class Instance:
     def _respond(self, request: Request, answer: Answer) -> Any:
         if not isinstance(answer, Exception):
             return triton.InferenceResponse([_output(name, answer[name]) for name in request.wanted_outputs or ()])
-        if isinstance(answer, ValueError | TypeError):
+        if isinstance(answer, RefusalError):
             self._totals.refusals += 1
             error = triton.TritonError(str(answer), triton.TritonError.INVALID_ARG)
         else:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from boxsieve.core.errors import ConfigError
 from boxsieve.steps.model_config import ModelConfig, tensor_configs
 from boxsieve.tensorrt.recipes import PLAN_FILE
 
@@ -16,7 +17,7 @@ def read_config(arguments: Mapping[str, str]) -> ModelConfig:
     if config.get("backend") == "tensorrt" or config.get("platform") == "tensorrt_plan":
         parameters["operator"] = "tensorrt"  # this Triton has no TensorRT backend of its own
         if config.get("default_model_filename", "") not in ("", PLAN_FILE) or config.get("cc_model_filenames"):
-            raise ValueError(f"expected the plan as {PLAN_FILE}, with no default_model_filename or cc_model_filenames")
+            raise ConfigError(f"expected the plan as {PLAN_FILE}, with no default_model_filename or cc_model_filenames")
     return ModelConfig(
         name=arguments["model_name"],
         parameters=parameters,

@@ -1,4 +1,4 @@
-"""Errors that a user can act on. Bad arguments raise plain `ValueError` or `TypeError`."""
+"""Errors that a user can act on. Any other exception is a bug."""
 
 import importlib
 from types import ModuleType
@@ -6,6 +6,32 @@ from types import ModuleType
 
 class BoxsieveError(RuntimeError):
     """A failure whose one-line message names the cause. The command line prints it without a traceback."""
+
+
+class RefusalError(Exception):
+    """Input that a check turned down. A server blames the client for these, and itself for every other exception.
+
+    `argument` names the argument or tensor at fault, and is None where no single one is.
+    """
+
+    def __init__(self, argument: str | None, reason: str) -> None:
+        super().__init__(reason if argument is None else f"{argument}: {reason}")
+        self.argument, self.reason = argument, reason
+
+    def __reduce__(self) -> tuple[type, tuple[str | None, str]]:
+        return type(self), (self.argument, self.reason)  # so that it can leave a worker process
+
+
+class BadValueError(RefusalError, ValueError):
+    pass
+
+
+class BadTypeError(RefusalError, TypeError):
+    pass
+
+
+class ConfigError(ValueError):
+    """A model's config that cannot be served. It is raised at load."""
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from boxsieve.core.errors import BadValueError
 from boxsieve.core.job import Job, Layout, Level, Method, output_shapes
 from boxsieve.core.operand import ITEM_SIZES, NeedsCopy, View, constant
 from boxsieve.core.rules import IouTest, to_float32
@@ -137,7 +138,7 @@ class Plan:
 
 def _check_size(what: str, size: int) -> None:
     if size > MAX_PAIRS:
-        raise ValueError(f"{what}: expected at most {MAX_PAIRS:,}, got {size:,}")
+        raise BadValueError(what, f"expected at most {MAX_PAIRS:,}, got {size:,}")
 
 
 def _at_most(limit: int | None, bound: int) -> int:

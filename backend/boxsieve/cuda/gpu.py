@@ -8,6 +8,7 @@ import numpy as np
 from cupy import cuda
 from cupy.cuda import driver, runtime
 
+from boxsieve.core.errors import BadValueError
 from boxsieve.cuda.compiler import cached_cubin
 from boxsieve.cuda.device import Launch
 from boxsieve.cuda.schedule import KERNEL_NAMES
@@ -42,9 +43,10 @@ class Gpu:
     def expect_no_capture(self, stream: int) -> None:
         """A captured upload would replay from a staging buffer that has since been reused."""
         if stream != 0 and runtime.streamIsCapturing(stream):
-            raise ValueError(
+            raise BadValueError(
+                None,
                 "a CUDA graph cannot capture an upload: expected every array on the GPU, at most 9 feature levels, "
-                "and the same call made once before the capture"
+                "and the same call made once before the capture",
             )
 
     def store(self, data: np.ndarray, stream: int) -> tuple[object, int]:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from boxsieve.core.errors import BadValueError
 from boxsieve.core.table import ROW
 from boxsieve.cuda.device import Launch, Strided
 from boxsieve.cuda.footprint import DECODE_TILE, SHARE, STRIP, WAVE, Footprint, Route, aligned, tiles, triangle
@@ -68,7 +69,7 @@ class Schedule:
             groups += each.groups
             rows += each.levels
         if groups >= 2**31:
-            raise ValueError(f"images times classes: expected less than {2**31:,}, got {groups:,}")
+            raise BadValueError("images times classes", f"expected less than {2**31:,}, got {groups:,}")
         self.images, self.rows = images, rows
         self.table_suffix = b"".join([each.shares for each in footprints] + origins)
         self.is_inline = rows * (ROW.itemsize + SHARE.itemsize + ORIGIN.size) <= INLINE_TABLE_BYTES

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from boxsieve.core.engine import Array, ArrayKey, Engine
-from boxsieve.core.errors import import_extra
+from boxsieve.core.errors import BadValueError, import_extra
 from boxsieve.core.operand import NeedsCopy
 from boxsieve.cuda.device import Device, Strided, packed_strides
 from boxsieve.cuda.dlpack import borrow
@@ -52,7 +52,9 @@ class CudaSpace:
             borrowed = borrow(array, None)
             return self._upload(_host_items(borrowed), borrowed.dtype)
         if index != device.index:
-            raise ValueError(f"expected all arrays on one GPU, got some on GPU {device.index} and some on GPU {index}")
+            raise BadValueError(
+                None, f"expected all arrays on one GPU, got some on GPU {device.index} and some on GPU {index}"
+            )
         if type(array) is Adopted:
             return array
         with device.selected():  # producers order their current GPU's stream, and torch refuses to export from another

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from boxsieve.core.engine import Array
+from boxsieve.core.errors import BadValueError
 from boxsieve.core.job import (
     Column,
     Decode,
@@ -78,7 +79,7 @@ def box_with_nms_limit(
     scores = scores if batch_first else scores.without_unit_axes(2).unsqueeze()
     images, rows, classes = scores.shape
     if classes == 0:
-        raise ValueError("scores: expected at least the background column, got no columns")
+        raise BadValueError("scores", "expected at least the background column, got no columns")
     background_first = flag("input_boxes_include_bg_cls", input_boxes_include_bg_cls)
     width = 5 if flag("rotated", rotated) else 4
     per_row = 1 if flag("cls_agnostic_bbox_reg", cls_agnostic_bbox_reg) else classes - (not background_first)
@@ -92,7 +93,7 @@ def box_with_nms_limit(
     value_checks: tuple[ValueCheck, ...] = ()
     if batch_splits is not None:
         if batch_first or num_rois is not None:
-            raise ValueError("batch_splits: expected scores of shape [R,C] and no num_rois beside it")
+            raise BadValueError("batch_splits", "expected scores of shape [R,C] and no num_rois beside it")
         expect_shape(batch_splits, "N")
         images, value_checks = batch_splits.shape[0], (_splits_check(batch_splits, rows),)
         select = select._replace(row_counts=batch_splits.view("n"), rows_end_to_end=True)
@@ -139,6 +140,6 @@ def _splits_check(batch_splits: Operand, rows: int) -> ValueCheck:
     def check(values: np.ndarray) -> None:
         splits = values.tolist()
         if sum(splits) != rows or any(split < 0 or split % 1 for split in splits):
-            raise ValueError(f"batch_splits: expected whole numbers that add up to the {rows} rows, got {values}")
+            raise BadValueError("batch_splits", f"expected whole numbers that add up to the {rows} rows, got {values}")
 
     return batch_splits, check

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from boxsieve.core.engine import Array
+from boxsieve.core.errors import BadValueError
 from boxsieve.core.job import (
     Clip,
     Coding,
@@ -117,12 +118,12 @@ def bbox_transform(
     images, rows, _ = rois.shape
     expect_shape(deltas, f"N,R,{width}K" if batch_first else f"R,{width}K", name="deltas", N=images, R=rows)
     if deltas.shape[-1] % width:
-        raise ValueError(f"deltas: expected a multiple of {width} columns, got {deltas.shape[-1]}")
+        raise BadValueError("deltas", f"expected a multiple of {width} columns, got {deltas.shape[-1]}")
     checks.expect_floats(rois, deltas)
     expect_shape(im_info, "N,3", name="im_info", **({} if indexed else {"N": images}))
     entries, classes = im_info.shape[0], deltas.shape[-1] // width
     if entries == 0 and indexed:
-        raise ValueError("im_info: expected at least one image, got none")
+        raise BadValueError("im_info", "expected at least one image, got none")
     outputs = (
         Output(DType.FLOAT32, deltas.shape, (Column(Field.BOX, width),)),
         Output(DType.FLOAT32, (entries,), (Column(Field.COUNT, entries),)),
@@ -151,7 +152,7 @@ def _decode(width: int, im_info: Operand, bounded: bool, low: int, high: int, cl
     if width == 4:
         return decode
     if bounded and (bounds[1] <= bounds[0] or (bounds[1] - bounds[0]) % 180 != 0):
-        raise ValueError(f"angle_bound_hi: expected angle_bound_lo plus a multiple of 180, got {low} and {high}")
+        raise BadValueError("angle_bound_hi", f"expected angle_bound_lo plus a multiple of 180, got {low} and {high}")
     return decode._replace(shape=Shape.ROTATED, angle_bounds=bounds if bounded else None, clip_angle=clip_angle)
 
 
@@ -161,6 +162,8 @@ def _image_index_check(rois: Operand, images: int) -> ValueCheck:
         if not (
             ((index >= 0) & (index < images) & (index == np.floor(index))).all() and (index[1:] >= index[:-1]).all()
         ):
-            raise ValueError(f"rois: expected ascending image indices from 0 to {images - 1} in column 0, got {index}")
+            raise BadValueError(
+                "rois", f"expected ascending image indices from 0 to {images - 1} in column 0, got {index}"
+            )
 
     return rois, check

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from boxsieve.core.errors import BadTypeError, BadValueError
 from boxsieve.core.operand import DType, Operand, View
 from boxsieve.core.rules import to_float32
 
@@ -34,19 +35,19 @@ def _fits(shape: tuple[int, ...], pattern: str, known: dict[str, int]) -> bool:
 def expect_shape(operand: Operand | None, *patterns: str, name: str = "array", **known: int) -> str:
     """Return the first pattern that fits. Letters that are not `known` fit any size."""
     if operand is None:
-        raise TypeError(f"{name}: expected an array, got None")
+        raise BadTypeError(name, "expected an array, got None")
     for pattern in patterns:
         if _fits(operand.shape, pattern, known):
             return pattern
     sizes = ", ".join(f"{letter}={size}" for letter, size in known.items() if any(letter in each for each in patterns))
     expected = " or ".join(f"[{pattern}]" for pattern in patterns) + (f" with {sizes}" if sizes else "")
-    raise ValueError(f"{operand.name}: expected shape {expected}, got [{','.join(map(str, operand.shape))}]")
+    raise BadValueError(operand.name, f"expected shape {expected}, got [{','.join(map(str, operand.shape))}]")
 
 
 def expect_floats(*operands: Operand | None) -> None:
     for operand in operands:
         if operand is not None and operand.dtype >= DType.INT32:
-            raise TypeError(f"{operand.name}: expected floating-point values, got {operand.dtype.name.lower()}")
+            raise BadTypeError(operand.name, f"expected floating-point values, got {operand.dtype.name.lower()}")
 
 
 def _scalar(value: Any) -> Any:
@@ -56,28 +57,28 @@ def _scalar(value: Any) -> Any:
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     value = _scalar(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name}: expected a number, got {value!r}")
+        raise BadTypeError(name, f"expected a number, got {value!r}")
     if not low <= value <= high:
         bounds = (
             "" if low == -math.inf else f" of at least {low:g}" if high == math.inf else f" from {low:g} to {high:g}"
         )
-        raise ValueError(f"{name}: expected a number{bounds}, got {value!r}")
+        raise BadValueError(name, f"expected a number{bounds}, got {value!r}")
     return float(value) if abs(value) < 1e38 else to_float32(max(min(value, sys.float_info.max), -sys.float_info.max))
 
 
 def positive(name: str, value: Any) -> float:
     if not 0 < to_float32(checked := number(name, value)) < math.inf:
-        raise ValueError(f"{name}: expected a finite number above 0, got {value!r}")
+        raise BadValueError(name, f"expected a finite number above 0, got {value!r}")
     return checked
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     value = _scalar(value)
     if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name}: expected an integer, got {value!r}")
+        raise BadTypeError(name, f"expected an integer, got {value!r}")
     if not low <= value <= high:
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name}: expected an integer {bounds}, got {value}")
+        raise BadValueError(name, f"expected an integer {bounds}, got {value}")
     return value
 
 
@@ -89,19 +90,19 @@ def positive_or_none(name: str, value: Any) -> int | None:
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int) or value not in (0, 1):
-        raise TypeError(f"{name}: expected True or False, got {value!r}")
+        raise BadTypeError(name, f"expected True or False, got {value!r}")
     return bool(value)
 
 
 def choice(name: str, value: Any, *options: object) -> None:
     if value not in options:
-        raise ValueError(f"{name}: expected {' or '.join(map(repr, options))}, got {value!r}")
+        raise BadValueError(name, f"expected {' or '.join(map(repr, options))}, got {value!r}")
 
 
 def numbers(name: str, values: Any, count: int, check: Callable[[str, Any], float] = number) -> tuple[float, ...]:
     if not isinstance(values, tuple) or len(values) != count:
         got = f"{len(values)} values" if isinstance(values, tuple) else repr(values)
-        raise ValueError(f"{name}: expected {count} numbers, got {got}")
+        raise BadValueError(name, f"expected {count} numbers, got {got}")
     return tuple(check(name, value) for value in values)
 
 
@@ -120,7 +121,7 @@ def row_counts(counts: Operand, images: int, rows: int) -> tuple[View, ValueChec
     def check(values: np.ndarray) -> None:
         for count in values.ravel().tolist():
             if not 0 <= count <= rows or count % 1:
-                raise ValueError(f"{counts.name}: expected whole numbers from 0 to {rows}, got {count}")
+                raise BadValueError(counts.name, f"expected whole numbers from 0 to {rows}, got {count}")
 
     return counts.without_unit_axes(1).view("n"), (counts, check)
 
@@ -131,8 +132,8 @@ def image_sizes(info: Operand) -> ValueCheck:
     def check(values: np.ndarray) -> None:
         for row in values.tolist():
             if not (0 <= row[0] < math.inf and 0 <= row[1] < math.inf):
-                raise ValueError(f"{info.name}: expected a finite height and width of at least 0, got {row}")
+                raise BadValueError(info.name, f"expected a finite height and width of at least 0, got {row}")
             if len(row) > 2 and not 0 < row[2] < math.inf:
-                raise ValueError(f"{info.name}: expected a finite scale above 0, got {row}")
+                raise BadValueError(info.name, f"expected a finite scale above 0, got {row}")
 
     return info, check

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 import numpy as np
 
 from boxsieve.core.engine import Array, ArrayKey, Space, Survivors
+from boxsieve.core.errors import BadTypeError, BadValueError
 from boxsieve.core.job import Job, Layout, Placement, output_shapes
 from boxsieve.core.operand import DTYPES_BY_NAME, NeedsCopy, Operand
 from boxsieve.core.plan import Plan
@@ -117,7 +118,7 @@ class Operator(Generic[P]):
                 key.append(name)
             elif name in self.level_tensors:
                 if not isinstance(value, list | tuple):
-                    raise TypeError(f"{name}: expected a list with one array per level, got {type(value).__name__}")
+                    raise BadTypeError(name, f"expected a list with one array per level, got {type(value).__name__}")
                 given += value
                 names += [name] * len(value)
                 key.append((name, len(value)))
@@ -204,7 +205,7 @@ class Operator(Generic[P]):
             source, array = next(sources)
             shape, strides, dtype = space.describe(array)
             if dtype not in DTYPES_BY_NAME:
-                raise TypeError(f"{name}: expected an array of {', '.join(DTYPES_BY_NAME)}, got {dtype}")
+                raise BadTypeError(name, f"expected an array of {', '.join(DTYPES_BY_NAME)}, got {dtype}")
             return Operand(name, source, shape, strides, DTYPES_BY_NAME[dtype])
 
         symbolic: dict[str, Any] = {}
@@ -253,7 +254,7 @@ def freeze(name: str, value: Any) -> Hashable:
         return tuple(freeze(name, each) for each in value)
     if value is None or isinstance(value, int | float | str):
         return value
-    raise TypeError(f"{name}: expected a number, a string or a sequence, got {type(value).__name__}")
+    raise BadTypeError(name, f"expected a number, a string or a sequence, got {type(value).__name__}")
 
 
 def _torch_is_tracing() -> bool:
@@ -303,7 +304,7 @@ def _check_capacity(capacity: int, arguments: Mapping[str, Any]) -> None:
     if capacity > MAX_PAIRS:
         for name, value in arguments.items():
             if value in (capacity, (capacity,)):
-                raise ValueError(f"{name}: expected at most {MAX_PAIRS} rows in a padded output, got {capacity}")
+                raise BadValueError(name, f"expected at most {MAX_PAIRS} rows in a padded output, got {capacity}")
 
 
 def _overridden(job: Job, overrides: Overrides) -> Job:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from boxsieve.core.engine import Array, Space
+from boxsieve.core.errors import BadTypeError, BadValueError
 from boxsieve.cpu.spaces import NUMPY, torch_host_space
 
 _NUMPY_ARRAY = frozenset({np.ndarray})
@@ -19,7 +20,7 @@ def space_of(array: Array) -> Space:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         if array.layout is not torch.strided or array.is_neg():  # its memory does not hold its values
-            raise TypeError("expected a dense tensor, got a sparse one or a lazily negated view")
+            raise BadTypeError(None, "expected a dense tensor, got a sparse one or a lazily negated view")
         if array.is_cpu:
             return torch_host_space()
         on_cuda = array.is_cuda
@@ -29,7 +30,9 @@ def space_of(array: Array) -> Space:
             return NUMPY
         on_cuda = device_type in _DLPACK_CUDA
     if not on_cuda:
-        raise TypeError(f"expected an array on the CPU or a CUDA device, got one on {getattr(array, 'device', '?')}")
+        raise BadTypeError(
+            None, f"expected an array on the CPU or a CUDA device, got one on {getattr(array, 'device', '?')}"
+        )
     from boxsieve.cuda.spaces import cuda_space_of
 
     return cuda_space_of(array)
@@ -62,5 +65,5 @@ def gather(names: Sequence[str], given: Sequence[Array], space: Space | None) ->
         if isinstance(error, RuntimeError) and not (space and space.is_host):
             raise  # a GPU's own failure; on the host, it is how NumPy refuses a DLPack type
         name = names[len(homes) if len(homes) < len(given) else len(arrays)]
-        raise (ValueError if isinstance(error, ValueError) else TypeError)(f"{name}: {error}") from error
+        raise (BadValueError if isinstance(error, ValueError) else BadTypeError)(name, str(error)) from error
     return space, homes, arrays

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from boxsieve.core.engine import Array
+from boxsieve.core.errors import BadValueError
 from boxsieve.core.job import (
     Clip,
     Coding,
@@ -66,7 +67,7 @@ def generate_fpn_proposals(
     Returns the image's best proposals by descending sigmoid. Only the padded form does not synchronise.
     """
     if not scores:
-        raise ValueError("scores: expected at least one level, got none")
+        raise BadValueError("scores", "expected at least one level, got none")
     for name, values in (
         ("bbox_deltas", bbox_deltas),
         ("anchors", anchors),
@@ -74,7 +75,7 @@ def generate_fpn_proposals(
     ):
         if not isinstance(values, Sequence) or len(values) != len(scores):
             got = len(values) if isinstance(values, Sequence) else repr(values)
-            raise ValueError(f"{name}: expected one entry for each of {len(scores)} levels, got {got}")
+            raise BadValueError(name, f"expected one entry for each of {len(scores)} levels, got {got}")
     expect_shape(scores[0], "N,A,H,W")
     images, levels = scores[0].shape[0], []
     for index, level_scores in enumerate(scores):

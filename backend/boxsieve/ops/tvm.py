@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from boxsieve.core.engine import Array
+from boxsieve.core.errors import BadValueError
 from boxsieve.core.job import (
     Column,
     Field,
@@ -98,7 +99,7 @@ def tvm_nms(
     scores, ids = _scores_and_ids(data, score_index, id_index)
     images, rows, width = data.shape
     if width < 4:
-        raise ValueError(f"data: expected at least 4 columns, got {width}")
+        raise BadValueError("data", f"expected at least 4 columns, got {width}")
     boxes = data.narrow(2, integer("coord_start", coord_start, 0, width - 4), 4).view("nri")
     expect_shape(valid_count, "N", "N,1", name="valid_count", N=images)
     counts, check = checks.row_counts(valid_count, images, rows)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from boxsieve.core.engine import Array
+from boxsieve.core.errors import BadValueError
 from boxsieve.core.job import Coding, Decode, Field, Grouping, Job, Level, Limit, Method, Select, Shape, Suppress
 from boxsieve.core.metric import Metric
 from boxsieve.core.rules import Rules
@@ -58,8 +59,8 @@ def yolo_nms(
     checks.expect_floats(prediction)
     rest = prediction.shape[axis] - first_class - angles
     if rest < 1:
-        raise ValueError(
-            f"prediction: expected shape [{pattern}] with at least one class, got {list(prediction.shape)}"
+        raise BadValueError(
+            "prediction", f"expected shape [{pattern}] with at least one class, got {list(prediction.shape)}"
         )
     count = (nc is not None and integer("nc", nc, 0, rest)) or rest  # Ultralytics writes 0 for all
     if classes is not None:

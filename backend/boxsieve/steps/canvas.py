@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from boxsieve.core.errors import ConfigError
+
 Resize = Literal["letterbox", "pad", "stretch", "fit"]
 Filter = Literal["opencv", "pillow"]  # both are bilinear, but Pillow's averages when it shrinks
 Rounding = Literal["nearest", "torchvision", "detr", "yolos"]
@@ -49,20 +51,20 @@ class Canvas:
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1:
-            raise ValueError(f"size: expected a positive height and width, got {self.height}x{self.width}")
+            raise ConfigError(f"size: expected a positive height and width, got {self.height}x{self.width}")
         for name, edge in (("short_edge", self.short_edge), ("long_edge", self.long_edge)):
             if edge is not None and (edge < 1 or self.resize == "stretch"):
-                raise ValueError(f"{name}: expected a positive size, and none with stretch, got {edge}")
+                raise ConfigError(f"{name}: expected a positive size, and none with stretch, got {edge}")
         if self.rounding != "nearest" and None in (self.short_edge, self.long_edge):
-            raise ValueError(f"rounding: expected a short_edge and a long_edge with {self.rounding}")
+            raise ConfigError(f"rounding: expected a short_edge and a long_edge with {self.rounding}")
         if self.pad_value is not None and not 0 <= self.pad_value <= 255:
-            raise ValueError(f"pad_value: expected 0 to 255, got {self.pad_value}")
+            raise ConfigError(f"pad_value: expected 0 to 255, got {self.pad_value}")
         if self.channels not in (1, 3) or not np.isfinite(self.mean).all():
-            raise ValueError(f"mean: expected three finite numbers, or one for grey, got {self.mean}")
+            raise ConfigError(f"mean: expected three finite numbers, or one for grey, got {self.mean}")
         if len(self.std) != self.channels or not all(0 < each < np.inf for each in self.std):
-            raise ValueError(f"std: expected three positive numbers, or one for grey as in mean, got {self.std}")
+            raise ConfigError(f"std: expected three positive numbers, or one for grey as in mean, got {self.std}")
         if self.dtype == "uint8" and (self.pixel_range, {*self.mean}, {*self.std}) != (255, {0}, {1}):
-            raise ValueError("a uint8 tensor holds plain pixels: expected a pixel_range of 255, and no mean or std")
+            raise ConfigError("a uint8 tensor holds plain pixels: expected a pixel_range of 255, and no mean or std")
 
     @property
     def channels(self) -> int:

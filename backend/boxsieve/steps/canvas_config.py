@@ -4,6 +4,7 @@ import dataclasses
 import typing
 from typing import Any
 
+from boxsieve.core.errors import ConfigError
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
 
@@ -34,13 +35,13 @@ def read_canvas(config: ModelConfig) -> Canvas:
         (images.dims[2:], images.dims[:2]) if values["channels_last"] else (images.dims[:1], images.dims[1:])
     )
     if images.data_type not in _DATA_TYPES or channels != (len(values["mean"]),) or len(size) != 2:
-        raise ValueError(
+        raise ConfigError(
             f"output '{IMAGES}': expected {' or '.join(_DATA_TYPES)} with dims [3,H,W], "
             f"or [H,W,3] with channels_last, and a mean for each channel, got {images}"
         )
     if values["resize"] == "fit":
         if size != (-1, -1):
-            raise ValueError(f"output '{IMAGES}': expected a height and width of -1 with resize fit, got {images}")
+            raise ConfigError(f"output '{IMAGES}': expected a height and width of -1 with resize fit, got {images}")
         size = config.parameter("canvas_size", tuple[int, int])
     return Canvas(size[0], size[1], dtype=images.dtype.name, **values)
 
@@ -48,10 +49,10 @@ def read_canvas(config: ModelConfig) -> Canvas:
 def read_input_canvas(config: ModelConfig) -> Canvas:
     (height, width), images = config.parameter("canvas_size", tuple[int, int]), config.inputs.get(IMAGES)
     if images is None or images.data_type not in _DATA_TYPES:
-        raise ValueError(f"input '{IMAGES}': expected {' or '.join(_DATA_TYPES)}, got {images}")
+        raise ConfigError(f"input '{IMAGES}': expected {' or '.join(_DATA_TYPES)}, got {images}")
     canvas = Canvas(height, width, dtype=images.dtype.name, **_read(config, ["resize", *_FOR_NORMALIZING]))
     if not images.agrees_with(images._replace(dims=canvas.shape)):
-        raise ValueError(f"input '{IMAGES}': expected it to take the canvas, {list(canvas.shape)}, got {images}")
+        raise ConfigError(f"input '{IMAGES}': expected it to take the canvas, {list(canvas.shape)}, got {images}")
     return canvas
 
 

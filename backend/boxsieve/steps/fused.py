@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from boxsieve.core.engine import Array
+from boxsieve.core.errors import ConfigError
 from boxsieve.steps.model_config import ModelConfig, TensorConfig, tensor_configs
 from boxsieve.steps.step import Answer, Request, Resources, Step, in_order
 
@@ -38,7 +39,7 @@ class FusedStep:
             try:
                 step = build_step(config.of_step(name, inputs, outputs), resources)
             except ValueError as error:
-                raise ValueError(f"step '{name}': {error}") from error
+                raise ConfigError(f"step '{name}': {error}") from error
             steps.append(_WiredStep(step, input_map, output_map))
         for name, output in config.outputs.items():
             _check_source(f"output '{name}'", output, name, known)
@@ -85,11 +86,11 @@ def _tensors(config: ModelConfig, parameter: str) -> tuple[dict[str, TensorConfi
     try:
         return tensor_configs(entries), {entry["name"]: entry["tensor"] for entry in entries}
     except (LookupError, TypeError, ValueError):
-        raise ValueError(f"parameter '{parameter}': expected objects with name, data_type, dims and tensor") from None
+        raise ConfigError(f"parameter '{parameter}': expected objects with name, data_type, dims and tensor") from None
 
 
 def _check_source(subject: str, wanted: TensorConfig, source: str, known: Mapping[str, TensorConfig]) -> None:
     if source not in known or known[source].optional:
-        raise ValueError(f"{subject}: expected '{source}' to be a required input, or an earlier step's output")
+        raise ConfigError(f"{subject}: expected '{source}' to be a required input, or an earlier step's output")
     if not wanted.agrees_with(known[source]):
-        raise ValueError(f"{subject}: expected {known[source]}, as '{source}' is, got {wanted}")
+        raise ConfigError(f"{subject}: expected {known[source]}, as '{source}' is, got {wanted}")

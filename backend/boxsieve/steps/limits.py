@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from boxsieve.core.errors import BadValueError, ConfigError
 from boxsieve.core.job import Grouping, Job, Layout, Method, Placement, output_shapes
 from boxsieve.core.metric import Metric
 from boxsieve.steps.model_config import ModelConfig
@@ -25,12 +26,12 @@ class PhotoLimits(NamedTuple):
         return cls(**_read(config, cls._field_defaults))
 
     def check_bytes(self, tensor: str, count: int) -> None:
-        _check(f"{tensor}: the encoded photo has", count, "bytes", "photo_bytes", self.photo_bytes)
+        _check(tensor, "the encoded photo has", count, "bytes", "photo_bytes", self.photo_bytes)
 
     def check_pixels(self, tensor: str, width: int, height: int) -> None:
         """Call this with the sizes in the file's header, before decoding."""
-        subject = f"{tensor}: a photo of {width} x {height} has"
-        _check(subject, width * height, "pixels", "photo_pixels", self.photo_pixels)
+        subject = f"a photo of {width} x {height} has"
+        _check(tensor, subject, width * height, "pixels", "photo_pixels", self.photo_pixels)
 
 
 class MaskLimits(NamedTuple):
@@ -41,7 +42,7 @@ class MaskLimits(NamedTuple):
         return cls(**_read(config, cls._field_defaults))
 
     def check_runs(self, count: int) -> None:
-        _check("detection_masks: a photo's masks have at least", count, "runs", "mask_runs", self.mask_runs)
+        _check("detection_masks", "a photo's masks have at least", count, "runs", "mask_runs", self.mask_runs)
 
 
 class OperatorLimits(NamedTuple):
@@ -75,16 +76,25 @@ class OperatorLimits(NamedTuple):
         tensor = view.operand.name if view else "inputs"
         for name, count, limit in zip(self._fields, self.needed_by(job, layout), self, strict=True):
             subject = "at worst the request has" if name == "comparisons" else "an image has"
-            _check(f"{tensor}: {subject}", count, name.replace("_", " "), name, limit)
+            _check(tensor, subject, count, name.replace("_", " "), name, limit)
 
-    def check_outputs(self, subject: str, job: Job, layout: Layout) -> None:
-        _check(subject, self.needed_by(job, layout).output_values, "output values", "output_values", self.output_values)
+    def check_outputs(self, parameter: str, job: Job, layout: Layout) -> None:
+        """Refuse a config whose padded outputs alone are over the limit."""
+        count = self.needed_by(job, layout).output_values
+        _check(
+            f"parameter '{parameter}'",
+            "even a tiny image has",
+            count,
+            "output values",
+            "output_values",
+            self.output_values,
+        )
 
 
 def read_seconds(config: ModelConfig) -> float:
     seconds = config.parameter("limit_seconds", float, SECONDS)
     if not seconds > 0:
-        raise ValueError(f"parameter 'limit_seconds': expected a positive number, got {seconds}")
+        raise ConfigError(f"parameter 'limit_seconds': expected a positive number, got {seconds}")
     return seconds
 
 
@@ -119,10 +129,10 @@ def _read(config: ModelConfig, defaults: dict[str, int]) -> dict[str, int]:
     limits = {name: config.parameter(f"limit_{name}", int, default) for name, default in defaults.items()}
     for name, limit in limits.items():
         if limit <= 0:
-            raise ValueError(f"parameter 'limit_{name}': expected a positive integer, got {limit}")
+            raise ConfigError(f"parameter 'limit_{name}': expected a positive integer, got {limit}")
     return limits
 
 
-def _check(subject: str, count: int, unit: str, name: str, limit: int) -> None:
+def _check(argument: str, subject: str, count: int, unit: str, name: str, limit: int) -> None:
     if count > limit:
-        raise ValueError(f"{subject} {count:,} {unit}, over this model's limit_{name} of {limit:,}")
+        raise BadValueError(argument, f"{subject} {count:,} {unit}, over this model's limit_{name} of {limit:,}")

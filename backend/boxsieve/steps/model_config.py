@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from boxsieve.core.errors import ConfigError
+
 CUDA_POOL_PARAMETER = "cuda_pool_mb"
 # Others read these: the server that loads the model, and its clients.
 _NOT_FOR_STEPS = frozenset({"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH", CUDA_POOL_PARAMETER, "class_names"})
@@ -79,9 +81,9 @@ class ModelConfig:
 
     def check_network(self, file: str, inputs: Collection[str], outputs: Collection[str]) -> None:
         if sorted(self.inputs) != sorted(inputs):
-            raise ValueError(f"expected the inputs of {file}, {sorted(inputs)}, got {sorted(self.inputs)}")
+            raise ConfigError(f"expected the inputs of {file}, {sorted(inputs)}, got {sorted(self.inputs)}")
         if not set(self.outputs) <= set(outputs):
-            raise ValueError(f"expected outputs of {file}, {sorted(outputs)}, got {sorted(self.outputs)}")
+            raise ConfigError(f"expected outputs of {file}, {sorted(outputs)}, got {sorted(self.outputs)}")
 
     def parameter(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
         """Read a parameter of the type `kind`, such as `int`, `Literal["a", "b"]` or `tuple[float, ...] | None`.
@@ -93,7 +95,7 @@ class ModelConfig:
             default = self.fused_in.parameter(name, kind, default)
         if name not in self.parameters:
             if default is _REQUIRED:
-                raise ValueError(f"parameter '{name}' is missing: expected {_in_words(kind)}")
+                raise ConfigError(f"parameter '{name}' is missing: expected {_in_words(kind)}")
             return default
         text = self.parameters[name]
         for parse in (json.loads, str):
@@ -101,7 +103,7 @@ class ModelConfig:
                 return _convert(parse(text), kind)
             except (ValueError, OverflowError):
                 continue
-        raise ValueError(f"parameter '{name}': expected {_in_words(kind)}, got {text!r}")
+        raise ConfigError(f"parameter '{name}': expected {_in_words(kind)}, got {text!r}")
 
     def reject_unread_parameters(self) -> None:
         """This is called once the step is built. A step that is slow to build may call it sooner."""
@@ -110,7 +112,7 @@ class ModelConfig:
                 close = difflib.get_close_matches(name, self._known | _NOT_FOR_STEPS, 1)
                 known = ", ".join(sorted(self._known))
                 advice = f"did you mean '{close[0]}'?" if close else f"this model takes {known}"
-                raise ValueError(f"unknown parameter '{name}': {advice}")
+                raise ConfigError(f"unknown parameter '{name}': {advice}")
 
 
 def parameter_text(value: Any) -> str:
@@ -147,7 +149,7 @@ def _convert(value: Any, kind: Any) -> Any:
         return value
     elif kind is bool and type(value) is int and value in (0, 1):  # as ONNX attributes write flags
         return bool(value)
-    raise ValueError(value)
+    raise ConfigError(value)
 
 
 def _has_fixed_length(kind: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from boxsieve.core.errors import import_extra
+from boxsieve.core.errors import BadValueError, ConfigError, import_extra
 from boxsieve.steps.canvas_config import IMAGES, read_input_canvas
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.normalizer import Normalizer
@@ -27,7 +27,7 @@ class OnnxStep:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads = config.parameter("threads", int, 0)
         if threads < 0:
-            raise ValueError(f"parameter 'threads': expected 0 or more, got {threads}")
+            raise ConfigError(f"parameter 'threads': expected 0 or more, got {threads}")
         self._limit = config.parameter("limit_input_values", int, _LIMIT_INPUT_VALUES)
         # The server itself holds the other inputs to their size.
         self._free_inputs = [name for name, tensor in config.inputs.items() if -1 in tensor.dims and name != PIXELS]
@@ -53,8 +53,8 @@ class OnnxStep:
             _replace_pixels(feeds, self._normalizer)
         for name in self._free_inputs:
             if (count := math.prod(feeds[name].shape[1:])) > self._limit:
-                raise ValueError(
-                    f"{name}: an image has {count:,} values, over this model's limit_input_values of {self._limit:,}"
+                raise BadValueError(
+                    name, f"an image has {count:,} values, over this model's limit_input_values of {self._limit:,}"
                 )
         return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
 
@@ -62,7 +62,7 @@ class OnnxStep:
 def _normalizer_for(config: ModelConfig) -> Normalizer:
     for name, tensor in PIXEL_TENSORS.items():
         if config.inputs.get(name) != tensor._replace(optional=True):
-            raise ValueError(f"input '{name}': expected an optional {tensor}, got {config.inputs.get(name)}")
+            raise ConfigError(f"input '{name}': expected an optional {tensor}, got {config.inputs.get(name)}")
     return Normalizer(read_input_canvas(config), None)
 
 
@@ -72,4 +72,6 @@ def _replace_pixels(feeds: dict[str, np.ndarray], normalizer: Normalizer) -> Non
         photos = from_tensors(feeds.pop(PIXELS), feeds.pop(PLACEMENT), normalizer.canvas)
         (feeds[IMAGES],) = normalizer.normalize([photos])
     elif sent != [IMAGES]:
-        raise ValueError(f"expected either {IMAGES}, or {PIXELS} and {PLACEMENT}, got {', '.join(sent) or 'none'}")
+        raise BadValueError(
+            None, f"expected either {IMAGES}, or {PIXELS} and {PLACEMENT}, got {', '.join(sent) or 'none'}"
+        )

@@ -1,6 +1,5 @@
 """An operator with the settings of one model. Whatever is wrong with a config is found here, at load."""
 
-import re
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from boxsieve.core.engine import Array, Space
+from boxsieve.core.errors import BadValueError, ConfigError, RefusalError
 from boxsieve.core.job import Job, Layout, Limit
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops import OPERATORS
@@ -41,7 +41,7 @@ class OperatorModel:
         if name not in SERVED:
             finishing = "keypoints", "heatmap_keypoints", "corners", "masks", "pasted_masks"
             known = ", ".join(["preprocess", "onnx", "tensorrt", *finishing, "fused", *SERVED])
-            raise ValueError(f"parameter 'operator': expected {known}; got {name!r}")
+            raise ConfigError(f"parameter 'operator': expected {known}; got {name!r}")
         self._config, self._operator, self._served = config, configured(OPERATORS[name], config), SERVED[name]
         self._limits, self.limit_seconds = OperatorLimits.from_config(config), read_seconds(config)
         self._limited = _LimitedOperator(self._operator, self._limits)
@@ -69,12 +69,12 @@ class OperatorModel:
         self._fixed_arguments: dict[Space, dict[str, Any]] = {}
 
     def prepare(self, request: Request, space: Space) -> Call:
-        """Check a request against the operator and the limits. Raises ValueError or TypeError to refuse it."""
+        """Check a request against the operator and the limits. Raises a `RefusalError` to refuse it."""
         overrides = None if self._ignores_request_parameters else read_overrides(request.parameters)
         try:
             return self._limited.prepare(self._arguments(request.tensors, space), overrides=overrides, space=space)
-        except ValueError as error:
-            raise ValueError(self._in_served_terms(str(error))) from None
+        except RefusalError as refusal:
+            raise self._in_served_terms(refusal) from None
 
     def sample_call(self, space: Space) -> Call:
         """Return a call on two tiny images, which proves the keywords and reaches the kernels that they need."""
@@ -90,8 +90,8 @@ class OperatorModel:
         call = self._operator.prepare(self._arguments(tensors, space), space=space)
         job, limit = call.plan.job, self._served.limit
         if limit and job.limit == Limit():
-            raise ValueError(f"parameter '{limit}': expected it to apply, but an IoU threshold of 0 turns it off")
-        self._limits.check_outputs(f"parameter '{limit or 'operator'}': even a tiny image has", job, call.plan.layout)
+            raise ConfigError(f"parameter '{limit}': expected it to apply, but an IoU threshold of 0 turns it off")
+        self._limits.check_outputs(limit or "operator", job, call.plan.layout)
         return call
 
     def limits_needed(self, shapes: Mapping[str, tuple[int, ...]]) -> OperatorLimits:
@@ -103,12 +103,16 @@ class OperatorModel:
         plan = self._operator.prepare(self._arguments(tensors, NUMPY), space=NUMPY).plan
         return OperatorLimits.needed_by(plan.job, plan.layout)
 
-    def _in_served_terms(self, refusal: str) -> str:
+    def _in_served_terms(self, refusal: RefusalError) -> RefusalError:
         """The operator may blame a keyword for not fitting the arrays, but a client can only change those."""
-        if refusal.partition(":")[0] in self._keywords:
+        if refusal.argument in self._keywords:
             inputs = " and ".join(name for name in self._config.inputs if name in self.bulk_inputs)
-            return f"{inputs}: the sizes do not fit the model's parameter {refusal}"
-        return re.sub(r"^(scores|bbox_deltas)\[(\d+)\]", r"\1_\2", refusal)
+            return BadValueError(inputs, f"the sizes do not fit the model's parameter {refusal}")
+        for key, names in self._levels.items():
+            for level, name in enumerate(names):
+                if refusal.argument == f"{key}[{level}]":
+                    return type(refusal)(name, refusal.reason)
+        return refusal
 
     def _arguments(self, tensors: Mapping[str, Array], space: Space) -> dict[str, Any]:
         if space not in self._fixed_arguments:
@@ -119,7 +123,7 @@ class OperatorModel:
         if "anchors" in tensors:
             arguments.pop("anchor_strides", None)  # they belong to the config's anchors
         elif "anchors" in self._served.constants and "anchors" not in arguments:
-            raise ValueError("anchors: expected this input, since the model's config has no anchors")
+            raise BadValueError("anchors", "expected this input, since the model's config has no anchors")
         return arguments
 
     def _bind_constants(self, space: Space) -> dict[str, Any]:
@@ -145,36 +149,36 @@ class OperatorModel:
             return
         rows = self._keywords[key]
         if rows is None or rows <= 0:
-            raise ValueError(f"parameter '{key}': expected a positive limit, since outputs are padded, got {rows}")
+            raise ConfigError(f"parameter '{key}': expected a positive limit, since outputs are padded, got {rows}")
 
     def _check_anchors(self) -> None:
         has_anchors = "anchors" in self._constants
         if "anchors" in self._served.constants and not has_anchors and "anchors" not in self._config.inputs:
-            raise ValueError("parameter 'anchors' is missing: expected base anchors, as a list of boxes")
+            raise ConfigError("parameter 'anchors' is missing: expected base anchors, as a list of boxes")
         if "anchor_strides" in self._keywords and has_anchors != (self._keywords["anchor_strides"] is not None):
-            raise ValueError("parameters 'anchors' and 'anchor_strides': expected both or neither")
+            raise ConfigError("parameters 'anchors' and 'anchor_strides': expected both or neither")
         for key, value in self._constants.items():
             if not value:
-                raise ValueError(f"parameter '{key}': expected a list that is not empty")
+                raise ConfigError(f"parameter '{key}': expected a list that is not empty")
 
     def _check_inputs(self) -> None:
         declared = self._config.inputs
         if self._config.max_batch_size < 1:
-            raise ValueError("max_batch_size: expected at least 1, since every tensor is batch-first")
+            raise ConfigError("max_batch_size: expected at least 1, since every tensor is batch-first")
         _check_names("input", declared, self._inputs)
         for tensor in self._inputs:
             if not tensor.optional and (tensor.name not in declared or declared[tensor.name].optional):
-                raise ValueError(f"input '{tensor.name}': expected it in the config, and not optional")
+                raise ConfigError(f"input '{tensor.name}': expected it in the config, and not optional")
         for name, given in declared.items():
             if given.data_type not in _INPUT_TYPES:
-                raise ValueError(f"input '{name}': expected one of {', '.join(_INPUT_TYPES)}, got {given.data_type}")
+                raise ConfigError(f"input '{name}': expected one of {', '.join(_INPUT_TYPES)}, got {given.data_type}")
 
     def _check_outputs(self, outputs: tuple[Tensor, ...]) -> None:
         _check_names("output", self._config.outputs, outputs)
         for tensor in outputs:
             given = self._config.outputs.get(tensor.name)
             if given and not given.agrees_with(TensorConfig(tensor.data_type, tuple(tensor.dims))):
-                raise ValueError(
+                raise ConfigError(
                     f"output '{tensor.name}': expected {tensor.data_type} {tensor.dims} with these parameters, "
                     f"got {given.data_type} {list(given.dims)}"
                 )
@@ -182,7 +186,7 @@ class OperatorModel:
 
 def _array(parameter: str, values: tuple[Any, ...]) -> np.ndarray:
     if len({np.shape(row) for row in values}) != 1:
-        raise ValueError(f"parameter '{parameter}': expected boxes of one length, got {values}")
+        raise ConfigError(f"parameter '{parameter}': expected boxes of one length, got {values}")
     return np.array(values, np.float32)
 
 
@@ -190,4 +194,4 @@ def _check_names(side: str, declared: Mapping[str, object], tensors: tuple[Tenso
     known = [tensor.name for tensor in tensors]
     for name in declared:
         if name not in known:
-            raise ValueError(f"unknown {side} '{name}': expected one of {', '.join(known)}")
+            raise ConfigError(f"unknown {side} '{name}': expected one of {', '.join(known)}")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from boxsieve.core.engine import Array, Space, Survivors
-from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.errors import BadValueError, BoxsieveError
 from boxsieve.cpu.engine import CPU_ENGINE
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.cuda.engine import CudaSurvivors
@@ -77,7 +77,9 @@ class OperatorStep:
             with CPU_ENGINE.time_limit(self._seconds):
                 outcome = run_together(calls)
         except TimeoutError:
-            raise ValueError(f"the request took longer than this model's limit_seconds of {self._seconds:g}") from None
+            raise BadValueError(
+                None, f"the request took longer than this model's limit_seconds of {self._seconds:g}"
+            ) from None
         except Exception as error:
             raise BoxsieveError(f"the engine failed: {type(error).__name__}: {error}") from error
         finally:

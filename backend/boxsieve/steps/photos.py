@@ -5,11 +5,13 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from boxsieve.core.errors import BadValueError
+
 # Pillow reads more, but some of the rest start other programs, which no request should be able to do.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
 
 
-class NotAPhotoError(ValueError):
+class NotAPhotoError(BadValueError):
     """The file is in none of the formats, unlike a photo that is damaged or too large."""
 
 
@@ -18,22 +20,22 @@ def open_photo(file: BinaryIO, name: str) -> Image.Image:
     try:
         return Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
-        raise NotAPhotoError(f"{name}: not a photo: expected one of {', '.join(FORMATS)}") from None
+        raise NotAPhotoError(name, f"not a photo: expected one of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError as error:
-        raise ValueError(f"{name}: the photo has too many pixels: {error}") from error
+        raise BadValueError(name, f"the photo has too many pixels: {error}") from error
     except Exception as error:  # Pillow's readers raise many types on damaged files
-        raise ValueError(f"{name}: the photo cannot be read: {error}") from error
+        raise BadValueError(name, f"the photo cannot be read: {error}") from error
 
 
 def decode_photo(photo: Image.Image, name: str) -> Image.Image:
     """Return an opened photo upright and in RGB, with white behind transparent pixels."""
     if photo.mode in ("I", "F"):
-        raise ValueError(f"{name}: expected 8 or 16 bits per sample, got signed or 32-bit ones, whose range is unknown")
+        raise BadValueError(name, "expected 8 or 16 bits per sample, got signed or 32-bit ones, whose range is unknown")
     try:
         ImageOps.exif_transpose(photo, in_place=True)  # this also decodes
         return _as_rgb(photo)
     except Exception as error:
-        raise ValueError(f"{name}: the photo cannot be read: {error}") from error
+        raise BadValueError(name, f"the photo cannot be read: {error}") from error
 
 
 def _as_rgb(photo: Image.Image) -> Image.Image:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from boxsieve.core.errors import BadValueError
 from boxsieve.steps.canvas import Canvas, Placement
 from boxsieve.steps.model_config import TensorConfig
 from boxsieve.steps.normalizer import ScaledPhoto
@@ -32,14 +33,15 @@ def from_tensors(pixels: np.ndarray, placements: np.ndarray, canvas: Canvas) -> 
     for source, (left, top, width, height, checksum) in zip(pixels, placements.tolist(), strict=True):
         on_canvas = 0 <= left < left + width <= canvas.width and 0 <= top < top + height <= canvas.height
         if not on_canvas or height > source.shape[0] or width > source.shape[1]:
-            raise ValueError(
-                f"{PLACEMENT}: expected an area within the canvas and of at most {PIXELS}' size, "
-                f"got {[left, top, width, height]}"
+            raise BadValueError(
+                PLACEMENT,
+                f"expected an area within the canvas and of at most {PIXELS}' size, got {[left, top, width, height]}",
             )
         if checksum != _checksum(canvas):
-            raise ValueError(
-                f"{PLACEMENT}: the photo was prepared for another canvas: give this model and the preprocessing "
-                "the same size, mean, std, pixel_range, pad_value and channel_order"
+            raise BadValueError(
+                PLACEMENT,
+                "the photo was prepared for another canvas: give this model and the preprocessing "
+                "the same size, mean, std, pixel_range, pad_value and channel_order",
             )
         photos.append(ScaledPhoto(np.ascontiguousarray(source[:height, :width]), Placement(left, top, width, height)))
     return photos

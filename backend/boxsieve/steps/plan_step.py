@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.errors import BadValueError, BoxsieveError, ConfigError
 from boxsieve.cuda.device import Strided
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order, together_or_apart
@@ -40,9 +40,10 @@ class PlanStep:
             shape, given = (_images(inputs), *inputs[name].shape[1:]), inputs[name]
             fits = len(shape) == len(smallest) and all(map(_is_between, smallest, shape, largest))
             if not fits or shape != given.shape or given.dtype != dtype:
-                raise ValueError(
-                    f"{name}: this plan takes {dtype} from {list(smallest)} to {list(largest)}, "
-                    f"with one batch size for all inputs, got {given.dtype} {list(given.shape)}"
+                raise BadValueError(
+                    name,
+                    f"this plan takes {dtype} from {list(smallest)} to {list(largest)}, "
+                    f"with one batch size for all inputs, got {given.dtype} {list(given.shape)}",
                 )
         return inputs
 
@@ -79,10 +80,10 @@ class PlanStep:
         dtypes = {**{name: each.dtype for name, each in inputs.items()}, **outputs}
         for name, tensor in (*config.inputs.items(), *config.outputs.items()):
             if tensor.dtype != dtypes[name]:
-                raise ValueError(f"'{name}': expected the type of {PLAN_FILE}, {dtypes[name]}, got {tensor.data_type}")
+                raise ConfigError(f"'{name}': expected the type of {PLAN_FILE}, {dtypes[name]}, got {tensor.data_type}")
         for name, (_, smallest, largest) in inputs.items():
             if smallest[:1] != (1,) or not 1 <= config.max_batch_size <= largest[0]:
-                raise ValueError(
+                raise ConfigError(
                     f"max_batch_size: expected {PLAN_FILE} to take batches of 1 to {config.max_batch_size}, "
                     f"but its '{name}' is from {list(smallest)} to {list(largest)}"
                 )

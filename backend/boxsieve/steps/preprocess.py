@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from boxsieve.core.errors import ConfigError
 from boxsieve.steps.canvas_config import IMAGES, read_canvas
 from boxsieve.steps.further_inputs import FURTHER_INPUTS, further_input
 from boxsieve.steps.limits import PhotoLimits
@@ -117,11 +118,11 @@ def _in_grey(header: Image.Image, name: str) -> Image.Image:
 
 def _check_tensors(config: ModelConfig, outputs: dict[str, TensorConfig]) -> None:
     if list(config.inputs) != [INPUT] or config.inputs[INPUT][:2] != ("TYPE_STRING", (1,)):
-        raise ValueError(f"expected one input, '{INPUT}', of TYPE_STRING and dims [1], got {dict(config.inputs)}")
+        raise ConfigError(f"expected one input, '{INPUT}', of TYPE_STRING and dims [1], got {dict(config.inputs)}")
     for name, output in config.outputs.items():
         if name in FURTHER_INPUTS:
             if output.data_type == "TYPE_STRING" or not FURTHER_INPUTS[name].takes(output.dims):
-                raise ValueError(f"output '{name}': expected numbers {FURTHER_INPUTS[name].form}, got {output}")
+                raise ConfigError(f"output '{name}': expected numbers {FURTHER_INPUTS[name].form}, got {output}")
         elif name != IMAGES and output != outputs.get(name):
             known = ", ".join([*(f"{each} {tensor}" for each, tensor in outputs.items()), *FURTHER_INPUTS])
-            raise ValueError(f"output '{name}': expected '{IMAGES}', or one of {known}")
+            raise ConfigError(f"output '{name}': expected '{IMAGES}', or one of {known}")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from boxsieve.core.errors import BadValueError
 from boxsieve.ops.operator import Overrides
 
 _RANGES = {
@@ -29,4 +30,4 @@ def _number(name: str, value: Any) -> float:
             return number
         if number.is_integer():
             return int(number)
-    raise ValueError(f"request parameter '{name}': expected {expected}, got {value!r:.80}")
+    raise BadValueError(f"request parameter '{name}'", f"expected {expected}, got {value!r:.80}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.errors import BadValueError, BoxsieveError
 from boxsieve.core.files import MARKER
 from boxsieve.tensorrt.library import import_tensorrt, name_and_version, started_logger
 from boxsieve.tensorrt.loaded_plan import LoadedPlan, PlanInput, Shape
@@ -69,7 +69,7 @@ class _TensorRtPlan:
                 return {name: tuple(self._context.get_tensor_shape(name)) for name in self.outputs}
         except RuntimeError:  # sizes within the range that the layers cannot take, as one off the network's stride
             pass
-        raise ValueError(f"the network cannot take the shapes {dict(shapes)}: TensorRT's log says why")
+        raise BadValueError(None, f"the network cannot take the shapes {dict(shapes)}: TensorRT's log says why")
 
     def enqueue(self, addresses: Mapping[str, int], stream: int) -> None:
         bound = all(self._context.set_tensor_address(name, address) for name, address in addresses.items())

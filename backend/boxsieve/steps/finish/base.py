@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from boxsieve.core.engine import Array
+from boxsieve.core.errors import BadValueError, ConfigError
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order
 
@@ -24,7 +25,7 @@ class FinishingStep(ABC):
         self._gpu, self._outputs = resources.gpu, config.outputs
         for name in (COUNT, BOXES, *inputs):
             if name not in config.inputs:
-                raise ValueError(f"input '{name}': expected it in the config")
+                raise ConfigError(f"input '{name}': expected it in the config")
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         queued, failed = attempt(self._queue, requests)
@@ -60,7 +61,7 @@ class FinishingStep(ABC):
 def count_of(tensors: Arrays, image: int) -> int:
     count, rows = tensors[COUNT][image].item(), tensors[BOXES].shape[1]
     if not 0 <= count <= rows:
-        raise ValueError(f"{COUNT}: expected 0 to {rows}, got {count}")
+        raise BadValueError(COUNT, f"expected 0 to {rows}, got {count}")
     return count
 
 

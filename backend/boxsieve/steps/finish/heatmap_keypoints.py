@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from boxsieve.core.errors import BadValueError
 from boxsieve.steps.finish.base import TRANSFORM, Arrays, FinishingStep
 from boxsieve.steps.finish.keypoints import KEYPOINTS
 from boxsieve.steps.model_config import ModelConfig
@@ -23,7 +24,7 @@ class HeatmapKeypointsStep(FinishingStep):
         corners = tensors[ROIS][:count, :2]
         sizes = np.maximum(tensors[ROIS][:count, 2:] - corners, 1)
         if not (sizes <= _LONGEST_SIDE).all():
-            raise ValueError(f"{ROIS}: expected sides of at most {_LONGEST_SIDE:,}, got {sizes.max()}")
+            raise BadValueError(ROIS, f"expected sides of at most {_LONGEST_SIDE:,}, got {sizes.max()}")
         scale, offset = np.split(tensors.get(TRANSFORM, np.array([1, 1, 0, 0], np.float32)), 2)
         for row, (corner, size) in enumerate(zip(corners, sizes, strict=True)):
             pixels = np.ceil(size)

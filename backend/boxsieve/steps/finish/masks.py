@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from boxsieve.core.engine import Array
+from boxsieve.core.errors import BadValueError, ConfigError
 from boxsieve.steps.finish.base import BOXES, COUNT, SIZE, TRANSFORM, Arrays, FinishingStep, count_of, of_image
 from boxsieve.steps.finish.mask_edges import CpuTracer, GpuTrace
 from boxsieve.steps.finish.mask_taps import photo_taps
@@ -28,7 +29,7 @@ class MasksStep(FinishingStep):
         super().__init__(config, resources, [*_TRACED, TRANSFORM, SIZE, *config.outputs.keys() - {MASKS}])
         for name, data_types in _TRACED.items():
             if (given := config.inputs[name].data_type) not in data_types:
-                raise ValueError(f"input '{name}': expected {' or '.join(data_types)}, got {given}")
+                raise ConfigError(f"input '{name}': expected {' or '.join(data_types)}, got {given}")
         # The canvas's width and height, in the units of the network's boxes.
         self._canvas_extent = config.parameter("canvas_extent", tuple[float, float])
         self._drops_empty = config.parameter("drop_empty", bool, False)
@@ -42,7 +43,7 @@ class MasksStep(FinishingStep):
     def _queue(self, request: Request) -> Arrays:
         gpu, given = self._gpu, request.tensors
         if missing := {SIZE, TRANSFORM} - given.keys():
-            raise ValueError(f"{min(missing)}: expected this input, since masks have a photo's size")
+            raise BadValueError(min(missing), "expected this input, since masks have a photo's size")
         if gpu is None or isinstance(given[PROTOTYPES], np.ndarray):
             _check_shapes(*(gpu.packed(given[name]) if gpu else given[name] for name in _TRACED))
             return super()._queue(request)
@@ -69,7 +70,7 @@ class MasksStep(FinishingStep):
     def _taps(self, size: np.ndarray, transform: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
         (height, width), (scale, offset) = photo_size(size), np.split(transform.astype(float), 2)
         if not (np.isfinite(transform).all() and (scale > 0).all()):
-            raise ValueError(f"{TRANSFORM}: expected finite numbers and positive scales, got {transform.tolist()}")
+            raise BadValueError(TRANSFORM, f"expected finite numbers and positive scales, got {transform.tolist()}")
         start, length = (tuple(each / scale / self._canvas_extent) for each in (-offset, np.array([width, height])))
         return photo_taps((width, height), start, length, (shape[-1], shape[-2]))
 
@@ -92,9 +93,10 @@ class MasksStep(FinishingStep):
 def photo_size(size: np.ndarray) -> tuple[int, int]:
     height, width = size.tolist()
     if not (1 <= height <= _LONGEST_SIDE and 1 <= width <= _LONGEST_SIDE and height * width <= _MOST_PIXELS):
-        raise ValueError(
-            f"{SIZE}: masks need a photo with sides of 1 to {_LONGEST_SIDE:,} and at most {_MOST_PIXELS:,} pixels, "
-            f"got {width:.0f} x {height:.0f}"
+        raise BadValueError(
+            SIZE,
+            f"masks need a photo with sides of 1 to {_LONGEST_SIDE:,} and at most {_MOST_PIXELS:,} pixels, "
+            f"got {width:.0f} x {height:.0f}",
         )
     return int(height), int(width)
 
@@ -103,9 +105,9 @@ def _check_shapes(prototypes: Array, coefficients: Array, boxes: Array, counts: 
     """The tracers check no index."""
     images, *cells = prototypes.shape
     if len(cells) != 3 or 0 in cells:
-        raise ValueError(f"{PROTOTYPES}: expected shape [N,E,H,W] with no empty axis, got {list(prototypes.shape)}")
+        raise BadValueError(PROTOTYPES, f"expected shape [N,E,H,W] with no empty axis, got {list(prototypes.shape)}")
     rows = max(boxes.shape[1], 1)
     wanted = {COEFFICIENTS: (images, rows, cells[0]), BOXES: (images, rows, 4), COUNT: (images, 1)}
     for (name, shape), array in zip(wanted.items(), (coefficients, boxes, counts), strict=True):
         if tuple(array.shape) != shape:
-            raise ValueError(f"{name}: expected shape {list(shape)}, got {list(array.shape)}")
+            raise BadValueError(name, f"expected shape {list(shape)}, got {list(array.shape)}")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from boxsieve.core.errors import BadValueError
 from boxsieve.steps.finish.base import BOXES, SIZE, Arrays, FinishingStep
 from boxsieve.steps.finish.masks import MASKS, photo_size
 from boxsieve.steps.limits import MaskLimits
@@ -29,10 +30,10 @@ class PastedMasksStep(FinishingStep):
 
     def finish(self, count: int, tensors: Arrays, outputs: Arrays) -> None:
         if SIZE not in tensors:
-            raise ValueError(f"{SIZE}: expected this input, since masks have a photo's size")
+            raise BadValueError(SIZE, "expected this input, since masks have a photo's size")
         (height, width), boxes, total = photo_size(tensors[SIZE]), tensors[BOXES][:count], 0
         if not (np.abs(boxes) <= 2 * max(height, width)).all():
-            raise ValueError(f"{BOXES}: expected corners in the photo of {width} x {height}")
+            raise BadValueError(BOXES, f"expected corners in the photo of {width} x {height}")
         for row, box in enumerate(boxes):
             parts = [np.empty(0, np.int64)]
             for part in pasted_edges(tensors[BOX_MASKS][row], box, height, width):
