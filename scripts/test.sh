@@ -14,4 +14,5 @@ source scripts/system_tools.sh
 ruff check .
 ruff format --check .
 mypy
-pytest "$@"
+# A file's tests share servers and exports, so each file stays with one worker, in the order of the folders.
+pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder "$@"
