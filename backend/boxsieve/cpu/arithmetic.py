@@ -3,7 +3,7 @@
 import math
 
 from boxsieve.cpu.compiler import inlined
-from boxsieve.cpu.lanes import Lanes, Mask, absolute, floor, negative, power_of_two, where
+from boxsieve.cpu.intrinsics import Lanes, Mask, absolute, floor, negative, power_of_two, where
 
 DEGREES_PER_RADIAN = 180 / math.pi
 

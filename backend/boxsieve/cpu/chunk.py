@@ -7,7 +7,7 @@ from numba import int64
 
 from boxsieve.core.job import Clip, Coding, Shape
 from boxsieve.core.operand import DType
-from boxsieve.cpu.compiler import compiled, inlined, out_of_line
+from boxsieve.cpu.compiler import compiled, inlined
 from boxsieve.cpu.decode import (
     ANCHOR,
     BOX,
@@ -18,9 +18,9 @@ from boxsieve.cpu.decode import (
     decode_rotated,
     decode_upright,
 )
+from boxsieve.cpu.intrinsics import WIDTH, Pointer, load_four_of_each, out_of_line, pointer, prefetch
 from boxsieve.cpu.keys import indexing, key_class, key_row
-from boxsieve.cpu.lanes import WIDTH, load_four_of_each
-from boxsieve.cpu.memory import Pointer, Record, lanes_at, pointer, prefetch, take
+from boxsieve.cpu.memory import Record, lanes_at, take
 from boxsieve.cpu.metric import write_rotated_bounds
 from boxsieve.cpu.overlap import ROTATED_FIELDS
 from boxsieve.cpu.views import read_float, read_item

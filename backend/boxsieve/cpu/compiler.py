@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.extending import intrinsic
 
-# The engine allocates only from its workspace, so it needs no reference counting.
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+from boxsieve.cpu.intrinsics import INNER_OPTIONS, OPTIONS
 
 # Numba passes `forceinline` on to callees that do not set it.
-compiled = numba.njit(no_cpython_wrapper=True, forceinline=False, **OPTIONS)
-inlined = numba.njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)
+compiled = numba.njit(forceinline=False, **INNER_OPTIONS)
+inlined = numba.njit(forceinline=True, **INNER_OPTIONS)
 # For the outermost functions: each that Numba compiles by itself has everything below it optimised again.
 pasted = numba.njit(inline="always", **OPTIONS)
 
@@ -24,17 +22,6 @@ def cached_on_disk(function: Callable[..., Any], signature: Any, **options: Any)
         return numba.njit(signature, cache=True, nogil=True, **options)(function)
     except (RuntimeError, OSError):  # no folder that Numba would cache in can be written
         return numba.njit(signature, nogil=True, **options)(function)
-
-
-@intrinsic
-def out_of_line(typing_context: Any) -> Any:
-    """Keep the calling function from being inlined. A hot loop inside one huge function runs out of registers."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.function.attributes.add("noinline")
-        return context.get_dummy_value()
-
-    return numba.none(), emit
 
 
 def source_digest() -> str:

@@ -17,8 +17,8 @@ from boxsieve.cpu.arithmetic import (
     sin_cos,
 )
 from boxsieve.cpu.compiler import compiled, inlined
-from boxsieve.cpu.lanes import Lanes, Mask, absolute, bits, floor, negative, splat, sqrt, where
-from boxsieve.cpu.memory import Pointer, Record
+from boxsieve.cpu.intrinsics import Lanes, Mask, Pointer, absolute, bits, floor, negative, splat, sqrt, where
+from boxsieve.cpu.memory import Record
 from boxsieve.cpu.overlap import AREA, CENTRE_X, CENTRE_Y, COS, HALF_H, HALF_W, SIN, X1, X2, Y1, Y2
 
 # Where the inputs of eight candidates lie in a block of `NUMBER_FIELDS` lanes.

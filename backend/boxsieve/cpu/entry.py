@@ -7,8 +7,9 @@ import numba
 from numba.core import event
 
 from boxsieve.core.table import ROW
-from boxsieve.cpu.compiler import OPTIONS, cached_on_disk, source_digest
-from boxsieve.cpu.memory import ALIGNMENT, pointer
+from boxsieve.cpu.compiler import cached_on_disk, source_digest
+from boxsieve.cpu.intrinsics import OPTIONS, pointer
+from boxsieve.cpu.memory import ALIGNMENT
 from boxsieve.cpu.pack import pack_every_box, pack_job
 from boxsieve.cpu.protocol import DECODE, FOUND, PACK, SEARCH, WORKSPACE
 from boxsieve.cpu.search import search_images

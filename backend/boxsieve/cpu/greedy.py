@@ -9,14 +9,14 @@ from numba import int64
 
 from boxsieve.core.job import Grouping, Method
 from boxsieve.cpu.chunk import CHUNK, Image, decode_chunk, image_info, new_chunk, prefetch_boxes, slot
-from boxsieve.cpu.compiler import compiled, out_of_line
+from boxsieve.cpu.compiler import compiled
 from boxsieve.cpu.deadline import check_deadline
 from boxsieve.cpu.groups import find_groups, group_of, new_groups
+from boxsieve.cpu.intrinsics import Pointer, bits_equal, lowest_bit, out_of_line
 from boxsieve.cpu.kept import MEETING, MOST_MEETINGS, keep
 from boxsieve.cpu.keys import indexing, key_class, key_row, key_score
-from boxsieve.cpu.lanes import bits_equal
 from boxsieve.cpu.meet import not_suppressed, suppressed_by
-from boxsieve.cpu.memory import Pointer, Record, lowest_bit, take, take_zeros
+from boxsieve.cpu.memory import Record, take, take_zeros
 from boxsieve.cpu.metric import geometry
 from boxsieve.cpu.overlap import ROTATED_FIELDS
 from boxsieve.cpu.survivors import record_survivor

@@ -8,10 +8,10 @@ from numba import int64
 from boxsieve.core.job import Grouping
 from boxsieve.core.operand import DType
 from boxsieve.cpu.chunk import CHUNK, Chunk, Image
-from boxsieve.cpu.compiler import compiled, inlined, out_of_line
+from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.intrinsics import Pointer, bit_length, bits_equal, out_of_line, pointer, reinterpret
 from boxsieve.cpu.kept import GROUP, new_group
-from boxsieve.cpu.lanes import bits_equal
-from boxsieve.cpu.memory import Pointer, Record, bit_length, pointer, reinterpret, take, take_zeros
+from boxsieve.cpu.memory import Record, take, take_zeros
 from boxsieve.cpu.views import read_float, read_integer, row_offset
 
 _HASH_FACTOR = 0x9E3779B97F4A7C15

@@ -9,21 +9,23 @@ from numba import float64, int64
 
 from boxsieve.cpu.arithmetic import clamp
 from boxsieve.cpu.chunk import slot
-from boxsieve.cpu.compiler import compiled, inlined, out_of_line
-from boxsieve.cpu.keys import key_score, make_key, sort_keys
-from boxsieve.cpu.lanes import WIDTH, Lanes, bits, floor, splat
-from boxsieve.cpu.memory import (
+from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.intrinsics import (
+    WIDTH,
+    Lanes,
     Pointer,
-    Record,
     address_of,
     bit_length,
-    lanes_at,
+    bits,
+    floor,
     lowest_bit,
+    out_of_line,
     pointer,
     prefetch,
-    take,
-    take_zeros,
+    splat,
 )
+from boxsieve.cpu.keys import key_score, make_key, sort_keys
+from boxsieve.cpu.memory import Record, lanes_at, take, take_zeros
 from boxsieve.cpu.metric import Geometry, has_plain_area, is_regular
 from boxsieve.cpu.overlap import (
     AREA,

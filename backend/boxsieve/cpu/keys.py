@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64
 
-from boxsieve.cpu.compiler import compiled, inlined, out_of_line
-from boxsieve.cpu.memory import Pointer, Record, bit_length, reinterpret, take, take_zeros
+from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.intrinsics import Pointer, bit_length, out_of_line, reinterpret
+from boxsieve.cpu.memory import Record, take, take_zeros
 
 INDEX_MASK = 0xFFFFFFFF
 _SHORT_RUN = 24

@@ -11,11 +11,11 @@ from numba import int64
 from boxsieve.core.metric import Metric
 from boxsieve.cpu.arithmetic import maximum
 from boxsieve.cpu.chunk import slot
-from boxsieve.cpu.compiler import compiled, inlined, out_of_line
+from boxsieve.cpu.compiler import compiled, inlined
 from boxsieve.cpu.groups import Groups, group_of
+from boxsieve.cpu.intrinsics import WIDTH, Pointer, bit_count, bits_equal, lowest_bit, out_of_line, pointer, splat
 from boxsieve.cpu.kept import chain_parts, list_meetings, list_meetings_at_centres, older_block, start_meeting
-from boxsieve.cpu.lanes import WIDTH, bits_equal, splat
-from boxsieve.cpu.memory import Pointer, bit_count, lanes_at, lowest_bit, pointer
+from boxsieve.cpu.memory import lanes_at
 from boxsieve.cpu.metric import (
     Geometry,
     excess,

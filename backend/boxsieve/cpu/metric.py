@@ -12,9 +12,22 @@ from numba import float64, int64
 from boxsieve.core.job import Shape
 from boxsieve.core.metric import Metric
 from boxsieve.cpu.arithmetic import exp, maximum, minimum
-from boxsieve.cpu.compiler import compiled, inlined, out_of_line
-from boxsieve.cpu.lanes import WIDTH, Lanes, Mask, absolute, bits, is_nan, negative, splat, sqrt, where
-from boxsieve.cpu.memory import Pointer, Record
+from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.intrinsics import (
+    WIDTH,
+    Lanes,
+    Mask,
+    Pointer,
+    absolute,
+    bits,
+    is_nan,
+    negative,
+    out_of_line,
+    splat,
+    sqrt,
+    where,
+)
+from boxsieve.cpu.memory import Record
 from boxsieve.cpu.overlap import (
     X1,
     X2,

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from boxsieve.cpu.arithmetic import clamp, maximum, minimum
 from boxsieve.cpu.compiler import compiled, inlined
-from boxsieve.cpu.lanes import WIDTH, Lanes, absolute, negative, splat, where
-from boxsieve.cpu.memory import Pointer
+from boxsieve.cpu.intrinsics import WIDTH, Lanes, Pointer, absolute, negative, splat, where
 
 X1, Y1, X2, Y2, AREA, CENTRE_X, CENTRE_Y, HALF_W, HALF_H, SIN, COS = range(11)
 UPRIGHT_FIELDS, ROTATED_FIELDS = 5, 11

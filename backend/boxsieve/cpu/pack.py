@@ -7,11 +7,11 @@ from boxsieve.core.job import Field, Placement, Shape
 from boxsieve.core.operand import DType
 from boxsieve.cpu.arithmetic import sigmoid
 from boxsieve.cpu.chunk import CHUNK, Chunk, Image, decode_chunk, image_info, new_chunk, slot
-from boxsieve.cpu.compiler import compiled, inlined, out_of_line
+from boxsieve.cpu.compiler import compiled, inlined
 from boxsieve.cpu.deadline import check_deadline
 from boxsieve.cpu.decode import OUTPUT_FIELDS
-from boxsieve.cpu.lanes import WIDTH, first_lane, splat
-from boxsieve.cpu.memory import Pointer, Record, pointer
+from boxsieve.cpu.intrinsics import WIDTH, Pointer, first_lane, out_of_line, pointer, splat
+from boxsieve.cpu.memory import Record
 from boxsieve.cpu.survivors import SURVIVOR
 from boxsieve.cpu.views import read_float, read_integer, read_item, row_offset
 

@@ -6,8 +6,9 @@ from boxsieve.core.job import Method
 from boxsieve.cpu.chunk import Image
 from boxsieve.cpu.compiler import inlined, pasted
 from boxsieve.cpu.greedy import suppress_greedily
+from boxsieve.cpu.intrinsics import Pointer, address_of
 from boxsieve.cpu.keys import INDEX_MASK, keys_by_class, sort_keys
-from boxsieve.cpu.memory import Pointer, Record, address_of, take
+from boxsieve.cpu.memory import Record, take
 from boxsieve.cpu.select import select
 from boxsieve.cpu.soft import suppress_softly
 from boxsieve.cpu.survivors import SURVIVOR, best_survivors, grouped_by_class

@@ -7,21 +7,21 @@ from numba import int64
 
 from boxsieve.core.operand import DType
 from boxsieve.cpu.chunk import Image
-from boxsieve.cpu.compiler import compiled, inlined, out_of_line
-from boxsieve.cpu.keys import INDEX_MASK, indexing, key_class, key_row, key_score, make_key, sort_keys
-from boxsieve.cpu.lanes import WIDTH, bits, bits_at_least
-from boxsieve.cpu.memory import (
+from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.intrinsics import (
+    WIDTH,
     Pointer,
-    Record,
     address_of,
-    lanes_at,
+    bits,
+    bits_at_least,
     lowest_bit,
+    out_of_line,
     pointer,
     prefetch,
     reinterpret,
-    reserve,
-    take,
 )
+from boxsieve.cpu.keys import INDEX_MASK, indexing, key_class, key_row, key_score, make_key, sort_keys
+from boxsieve.cpu.memory import Record, lanes_at, reserve, take
 from boxsieve.cpu.views import half_to_float, read_float, row_offset
 
 _WORD = np.dtype([("hits", "i8"), ("scores", "i8"), ("weight", "f4"), ("position", "i4")], align=True)  # of 64 scores

@@ -13,9 +13,9 @@ from boxsieve.cpu.arithmetic import exp, maximum
 from boxsieve.cpu.chunk import CHUNK, Image, decode_chunk, image_info, new_chunk, slot
 from boxsieve.cpu.compiler import compiled, inlined
 from boxsieve.cpu.deadline import check_deadline
+from boxsieve.cpu.intrinsics import WIDTH, Pointer, bits, is_nan, lowest_bit, negative, splat, where
 from boxsieve.cpu.keys import INDEX_MASK, indexing, key_class, key_row, key_score, sort_keys
-from boxsieve.cpu.lanes import WIDTH, bits, is_nan, negative, splat, where
-from boxsieve.cpu.memory import Pointer, Record, lanes_at, lowest_bit, take
+from boxsieve.cpu.memory import Record, lanes_at, take
 from boxsieve.cpu.metric import ALL_LANES, geometry, overlap_with_kept
 from boxsieve.cpu.overlap import ROTATED_FIELDS, UPRIGHT_FIELDS
 from boxsieve.cpu.survivors import SURVIVOR, record_survivor

@@ -5,9 +5,9 @@ import numpy as np
 from boxsieve.cpu.chunk import Chunk, slot
 from boxsieve.cpu.compiler import compiled, inlined
 from boxsieve.cpu.decode import OUTPUT_FIELDS
+from boxsieve.cpu.intrinsics import WIDTH, Pointer, pointer
 from boxsieve.cpu.keys import INDEX_MASK, make_key, sort_keys
-from boxsieve.cpu.lanes import WIDTH
-from boxsieve.cpu.memory import Pointer, Record, pointer, take, take_zeros
+from boxsieve.cpu.memory import Record, take, take_zeros
 
 # The box comes first, so that a pointer to a survivor is also one to its five floats.
 SURVIVOR = np.dtype([("box", "f4", 5), ("score", "f4"), ("row", "i4"), ("class_", "i4"), ("rank", "i4")], align=True)

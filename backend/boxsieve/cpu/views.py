@@ -4,8 +4,9 @@ import numpy as np
 from numba import int64
 
 from boxsieve.core.operand import DType
-from boxsieve.cpu.compiler import compiled, inlined, out_of_line
-from boxsieve.cpu.memory import Record, pointer, reinterpret
+from boxsieve.cpu.compiler import compiled, inlined
+from boxsieve.cpu.intrinsics import out_of_line, pointer, reinterpret
+from boxsieve.cpu.memory import Record
 
 
 @inlined

@@ -1,7 +1,8 @@
-"""Eight float32 values as one Numba value, so that vector code is explicit and reads like scalar code.
+"""Every use of Numba's and llvmlite's internals, so that a new release of either can break only this file.
 
-Arithmetic and comparisons take `Lanes` and plain numbers, which are rounded to float32 first.
-LLVM maps them to AVX, NEON or whatever the host has.
+It adds two types to Numba. `Lanes` are eight float32 values, so that vector code is explicit and reads like scalar
+code. Arithmetic and comparisons take them and plain numbers, which are rounded to float32 first. LLVM maps them to AVX,
+NEON or whatever the host has. A `Pointer` is a typed address.
 """
 
 import operator
@@ -15,10 +16,16 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 Lanes: TypeAlias = Any
 Mask: TypeAlias = Any
+Pointer: TypeAlias = Any  # `p[i]` reads or writes an element, and `p + i` moves by elements
 Typed: TypeAlias = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and its code generator
 
 WIDTH = 8
-_INT32 = ir.IntType(32)
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+_CLOCK_MONOTONIC = 1  # Linux's number for it
+
+# The engine allocates only from its workspace, so it needs no reference counting.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+INNER_OPTIONS: dict[str, Any] = {**OPTIONS, "no_cpython_wrapper": True}  # for functions that Python never calls
 
 
 class _VectorType(types.Type):
@@ -179,3 +186,137 @@ def bits_equal(typing_context: Any, integers: Any, value: Any) -> Typed:
         return builder.bitcast(equal, ir.IntType(64))
 
     return types.int64(integers, types.int32), emit
+
+
+class _PointerType(types.Type):
+    def __init__(self, element: Any) -> None:
+        self.element = element
+        super().__init__(f"pointer to {element}")
+
+
+@register_model(_PointerType)
+class _PointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _PointerType) -> None:
+        super().__init__(manager, kind, _INT64)
+
+
+def _element_type(kind: Any) -> Any:
+    """Accept a NumPy scalar type, a structured dtype, or `LANES`."""
+    return kind.dtype if isinstance(kind, types.DType) else kind.instance_type
+
+
+def _size(context: Any, element: Any) -> Any:
+    return _INT64(context.get_abi_sizeof(context.get_data_type(element)))
+
+
+def _advance(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    index = context.cast(builder, values[1], signature.args[1], types.int64)
+    return builder.add(values[0], builder.mul(index, _size(context, signature.args[0].element)))
+
+
+def _element(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    data_type = context.get_data_type(signature.args[0].element)
+    index = context.cast(builder, values[1], signature.args[1], types.int64)
+    return builder.gep(builder.inttoptr(values[0], data_type.as_pointer()), [index])
+
+
+def _load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return context.unpack_value(builder, signature.return_type, _element(context, builder, signature, values), align=1)
+
+
+def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    element = signature.args[0].element
+    value = context.cast(builder, values[2], signature.args[2], element)
+    context.pack_value(builder, element, value, _element(context, builder, signature, values), align=1)
+    return context.get_dummy_value()
+
+
+type_callable(operator.getitem)(lambda _: lambda p, index: p.element if isinstance(p, _PointerType) else None)
+type_callable(operator.setitem)(lambda _: lambda p, index, value: types.none if isinstance(p, _PointerType) else None)
+type_callable(operator.add)(lambda _: lambda p, index: p if isinstance(p, _PointerType) else None)
+lower_builtin(operator.getitem, _PointerType, types.Integer)(_load)
+lower_builtin(operator.setitem, _PointerType, types.Integer, types.Any)(_store)
+lower_builtin(operator.add, _PointerType, types.Integer)(_advance)
+
+
+def _same_value(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return values[0]
+
+
+@intrinsic
+def pointer(typing_context: Any, address: Any, kind: Any) -> Typed:
+    """Point at an address, or where another pointer does."""
+    source = address if isinstance(address, _PointerType) else types.int64
+    return _PointerType(_element_type(kind))(source, kind), _same_value
+
+
+@intrinsic
+def address_of(typing_context: Any, target: Any) -> Typed:
+    return types.int64(target), _same_value
+
+
+@intrinsic
+def reinterpret(typing_context: Any, value: Any, kind: Any) -> Typed:
+    """Read the same bits as another type of the same size."""
+    result = _element_type(kind)
+    return result(value, kind), lambda context, builder, _, values: builder.bitcast(
+        values[0], context.get_value_type(result)
+    )
+
+
+@intrinsic
+def lowest_bit(typing_context: Any, value: Any) -> Typed:
+    return types.int64(types.int64), lambda context, builder, _, values: builder.cttz(values[0], ir.IntType(1)(0))
+
+
+@intrinsic
+def bit_count(typing_context: Any, value: Any) -> Typed:
+    return types.int64(types.int64), lambda context, builder, _, values: builder.ctpop(values[0])
+
+
+@intrinsic
+def bit_length(typing_context: Any, value: Any) -> Typed:
+    """Of a value read as unsigned."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.sub(_INT64(64), builder.ctlz(values[0], ir.IntType(1)(0)))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def prefetch(typing_context: Any, target: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        byte_pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(
+            function, [builder.inttoptr(values[0], byte_pointer), int32(0), int32(3), int32(1)]
+        )  # read, keep, data
+        return context.get_dummy_value()
+
+    return types.none(target), emit
+
+
+@intrinsic
+def nanoseconds(typing_context: Any, clock_gettime: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        int32, int64 = ir.IntType(32), ir.IntType(64)
+        timespec = cgutils.alloca_once(builder, ir.ArrayType(int64, 2))
+        kind = ir.FunctionType(int32, [int32, timespec.type])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), [int32(_CLOCK_MONOTONIC), timespec])
+        seconds, rest = cgutils.unpack_tuple(builder, builder.load(timespec))
+        return builder.add(builder.mul(seconds, int64(10**9)), rest)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def out_of_line(typing_context: Any) -> Typed:
+    """Keep the calling function from being inlined. A hot loop inside one huge function runs out of registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.function.attributes.add("noinline")
+        return context.get_dummy_value()
+
+    return types.none(), emit
