@@ -3,14 +3,15 @@
 import functools
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from boxsieve.core.errors import ConfigError
+from boxsieve.steps.base64_photos import decode_base64, refuse_base64, wants_base64
 from boxsieve.steps.canvas_config import IMAGES, read_canvas
 from boxsieve.steps.further_inputs import FURTHER_INPUTS, further_input
 from boxsieve.steps.limits import PhotoLimits
@@ -64,7 +65,7 @@ class PreprocessStep:
             files = request.tensors[INPUT].ravel()
             for row, encoded in enumerate(files):
                 name = INPUT if len(files) == 1 else f"{INPUT}[{row}]"
-                jobs.append((index, functools.partial(self._read, name, encoded)))
+                jobs.append((index, functools.partial(self._read, name, encoded, request.parameters)))
         if len(jobs) > 1:  # a lone photo is not worth waking a thread
             jobs = [(index, self._threads.submit(job).result) for index, job in jobs]
         photos: dict[int, list[_Photo]] = {index: [] for index in range(len(requests))}
@@ -76,7 +77,11 @@ class PreprocessStep:
                 failed.setdefault(index, error)
         return {index: each for index, each in photos.items() if index not in failed}, failed
 
-    def _read(self, name: str, encoded: bytes) -> _Photo:
+    def _read(self, name: str, encoded: bytes, parameters: Mapping[str, Any]) -> _Photo:
+        if wants_base64(parameters):
+            encoded = decode_base64(encoded, name, self._limits)
+        else:
+            refuse_base64(encoded, name)
         self._limits.check_bytes(name, len(encoded))
         header = open_photo(io.BytesIO(encoded), name)
         self._limits.check_pixels(name, *header.size)
