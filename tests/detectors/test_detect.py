@@ -11,13 +11,11 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from boxsieve.cli.photo_run import detect_all
+from boxsieve.client.detections import Detection
 from boxsieve.client.drawing import draw_detections
-from boxsieve.client.model_client import Detection
 from boxsieve.launcher.server import Server
 from tests.detectors.repositories import export, run
 from tests.detectors.samples import encode, photo
-from tests.serving.live import PATIENCE
 
 PHOTO = photo("coffee", 150, 100)
 
@@ -172,18 +170,6 @@ def test_many_photos_keep_their_order_and_their_own_answers(detect, tmp_path):
         == [{key: line[key] for key in lines[0]} for line in detect(*paths[:5], "--json", "--concurrency", 1)[1]] * 16
     )
     assert len({str(line["detections"]) for line in lines}) == 5
-
-
-def test_two_batches_of_requests_are_in_flight(photo_file):
-    class AnswersOnlyFullRounds:
-        max_batch_size = 4
-        together = threading.Barrier(8, timeout=PATIENCE)
-
-        def detect(self, *_):
-            self.together.wait()
-            return []
-
-    assert detect_all(AnswersOnlyFullRounds(), [str(photo_file)] * 16, as_json=True, draw=None) == 0
 
 
 def test_flags_set_a_requests_thresholds(detect, photo_file):

@@ -11,7 +11,7 @@ import pytest
 from tritonclient.grpc.model_config_pb2 import DataType, ModelInstanceGroup
 from tritonclient.utils import triton_to_np_dtype
 
-from boxsieve.cli import photo_run
+from boxsieve.client import Description
 from boxsieve.configs.config_text import write_model
 from boxsieve.configs.ensemble_queues import fit_cuda_pool
 from boxsieve.configs.operator_config import operator_config
@@ -87,7 +87,7 @@ def test_free_sizes_count_at_their_largest_or_else_as_the_inputs():
 
 @pytest.mark.parametrize("batch_size", [1, 8, 12, 64])
 def test_the_shortest_queue_holds_all_requests_of_detect_and_of_the_compose_sweep(batch_size):
-    in_flight = min(max(2 * batch_size, photo_run._FEWEST_IN_FLIGHT), photo_run._MOST_IN_FLIGHT)
+    in_flight = Description("model", (), (), batch_size, None).in_flight
     sweep = (ROOT / "docker-compose.yml").read_text().partition("${CONCURRENCY:-")[2].split(":")[1]
     configs = [ensemble("whole", ("first", [], ["maps"]), ("second", ["maps"], ["result"]))]
     configs += [step("first", maps=1000), step("second", batch_size=batch_size, result=1)]

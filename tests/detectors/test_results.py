@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from pycocotools import mask as coco
 
+from boxsieve.client.detections import Detection
 from boxsieve.client.drawing import draw_detections
-from boxsieve.client.model_client import Detection
 from boxsieve.launcher.server import Server
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, export, run

@@ -3,13 +3,14 @@
 import argparse
 import contextlib
 import hashlib
-import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from boxsieve import __version__
-from boxsieve.cli import flags
+from boxsieve.cli import client_flags, flags
 from boxsieve.cli.check import GPU_ERRORS, find_gpus
 from boxsieve.cli.detect import detect_photos
 from boxsieve.cli.export import add_model_flags
@@ -25,6 +26,7 @@ from boxsieve.tensorrt.script import read_recipes
 
 _SAMPLE_PHOTOS = ("astronaut.png", "coffee.png", "chelsea.png")  # free photos that come with scikit-image
 _SCORE_THRESHOLD = 0.7
+_TRIAL_SECONDS = 60
 _GPU_BATCH = 2  # a plan holds memory for its largest batch, and the built-in detectors' canvases are large
 
 
@@ -39,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--draw", type=Path, default=Path("out/demo"), metavar="DIR", help="for the pictures (default: %(default)s)")
     add_model_flags(parser)
     flags.add_nms_flags(parser, f"The score threshold is {_SCORE_THRESHOLD} unless given; the rest is the detector's.")
+    client_flags.add_tile_flags(parser)
     parser.set_defaults(score_threshold=_SCORE_THRESHOLD)
 
 
@@ -104,12 +107,10 @@ def _serve_on_gpu(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) 
 
 
 def _try_a_photo(server: Server, model: str) -> None:
-    from boxsieve.client.model_client import Client
+    from boxsieve.client import Client
 
-    photo = io.BytesIO()
-    import_extra("PIL.Image", "demo").new("RGB", (64, 64), "grey").save(photo, "PNG")
-    with Client(server.grpc_url, model, {}) as client:
-        client.detect(photo.getvalue(), "a trial request failed")
+    with Client(server.grpc_url, deadline=_TRIAL_SECONDS) as client:
+        client.detect(model, np.full((64, 64, 3), 128, np.uint8))
 
 
 def _export_once(arguments: argparse.Namespace, target: str, plans_for: str = "") -> tuple[Path, str]:

@@ -1,35 +1,25 @@
-"""Many photos through one client: finding them, keeping requests in flight, and reporting in order."""
+"""Many photos through one client: finding them, and reporting in order."""
 
-import io
+import contextlib
 import itertools
 import json
 import mimetypes
 import os
 import sys
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from PIL import Image
 from tqdm import tqdm
 
+from boxsieve.cli.client import Client as ModelClient
 from boxsieve.cli.flags import report
-from boxsieve.client.drawing import draw_detections
-from boxsieve.client.model_client import Client, Detection
-from boxsieve.steps.photos import FORMATS, NotAPhotoError, decode_photo, open_photo
+from boxsieve.client import Client, Detections
+from boxsieve.client.inputs import NamedBytes, PhotoLike
+from boxsieve.client.options import Keywords
+from boxsieve.steps.photos import FORMATS, NotAPhotoError, open_photo
 
-_FEWEST_IN_FLIGHT = 4  # even with a batch of one, an ensemble's steps work on different photos at once
-_MOST_IN_FLIGHT = 32  # within the queue of an exported network
 _LONGEST_STEM_BYTES = 230  # a file name has at most 255
-
-
-class _Result(NamedTuple):
-    width: int
-    height: int
-    detections: list[Detection]
-    picture: Path | None
 
 
 def find_photos(arguments: Sequence[str]) -> list[str]:
@@ -67,24 +57,46 @@ def _is_meant_as_photo(path: Path) -> bool:
 
 
 def detect_all(
-    client: Client, photos: Sequence[str], *, as_json: bool, draw: Path | None, concurrency: int | None = None
+    client: ModelClient, photos: Sequence[str], *, as_json: bool, draw: Path | None, concurrency: int | None = None
+) -> int:
+    """As `report_photos`, for the released client."""
+    keywords = Keywords(parameters=client.parameters)
+    return report_photos(
+        client.client, client.model, photos, keywords, as_json=as_json, draw=draw, in_flight=concurrency
+    )
+
+
+def report_photos(
+    client: Client,
+    model: str,
+    photos: Sequence[str],
+    keywords: Keywords,
+    *,
+    as_json: bool,
+    draw: Path | None,
+    in_flight: int | None = None,
 ) -> int:
     """Print every photo's detections or error, and return the exit status."""
-    # One batch runs while the next one fills.
-    in_flight = concurrency or min(max(2 * client.max_batch_size, _FEWEST_IN_FLIGHT), _MOST_IN_FLIGHT)
+    client.describe(model)  # so that a wrong model leaves no folder behind
     pictures = _picture_paths(photos, draw) if draw else [None] * len(photos)
+    to_send, to_draw = itertools.tee(map(_readable_twice, photos) if draw else photos)
+    outcomes = client.detect_many(model, to_send, in_flight=in_flight, return_errors=True, **keywords)
     failures = 0
-    with tqdm(total=len(photos), unit="photo", disable=None, leave=False) as progress:
-        for photo, job in zip(photos, _started_jobs(client, photos, pictures, in_flight), strict=True):
+    with contextlib.closing(outcomes), tqdm(total=len(photos), unit="photo", disable=None, leave=False) as progress:
+        for photo, outcome, source, picture in zip(photos, outcomes, to_draw, pictures, strict=True):
             try:
-                result = job.result()
+                found = _checked(photo, outcome)
+                if picture is not None:
+                    found.draw(source).save(picture, quality=90)
             except (ValueError, OSError) as error:
                 failures += 1
                 if as_json:
                     tqdm.write(json.dumps({"image": photo, "error": str(error)}))
                 tqdm.write(f"boxsieve: {error}", file=sys.stderr)
             else:
-                tqdm.write(_as_json(photo, result) if as_json else _as_text(photo, result))
+                tqdm.write(
+                    json.dumps({"image": photo} | found.as_json()) if as_json else _as_text(photo, found, picture)
+                )
             sys.stdout.flush()
             progress.update()
     if failures and len(photos) > 1:
@@ -92,33 +104,19 @@ def detect_all(
     return 1 if failures else 0
 
 
-def _started_jobs(
-    client: Client, photos: Sequence[str], pictures: Sequence[Path | None], in_flight: int
-) -> Iterator[Future[_Result]]:
-    threads = ThreadPoolExecutor(in_flight)
-    try:
-        jobs = (threads.submit(_detect, client, Path(x), y) for x, y in zip(photos, pictures, strict=True))
-        window = deque(itertools.islice(jobs, 4 * in_flight))  # longer, so that one slow photo stalls nothing
-        while window:
-            yield window.popleft()
-            window.extend(itertools.islice(jobs, 1))
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+def _readable_twice(photo: str) -> PhotoLike:
+    with contextlib.suppress(OSError):  # the client names it
+        if Path(photo).is_fifo():
+            return NamedBytes(Path(photo).read_bytes(), photo)
+    return photo
 
 
-def _detect(client: Client, path: Path, picture: Path | None) -> _Result:
-    if path.is_dir():
-        raise ValueError(f"the folder {path} holds no photos: expected {', '.join(FORMATS)}")
-    with path.open("rb") as opened:
-        file = opened if opened.seekable() else io.BytesIO(opened.read())
-        header = open_photo(file, str(path))  # first, so that a video is never read whole
-        file.seek(0)
-        detections = client.detect(file.read(), str(path))
-        photo = decode_photo(header, str(path))  # last, once the photo has passed the server's limits
-    if picture is not None:
-        draw_detections(photo, detections)
-        photo.save(picture, quality=90)
-    return _Result(photo.width, photo.height, detections, picture)
+def _checked(photo: str, outcome: Detections | Exception) -> Detections:
+    if isinstance(outcome, IsADirectoryError):
+        raise ValueError(f"the folder {Path(photo)} holds no photos: expected {', '.join(FORMATS)}")
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def _picture_paths(photos: Sequence[str], folder: Path) -> list[Path | None]:
@@ -138,21 +136,13 @@ def _picture_paths(photos: Sequence[str], folder: Path) -> list[Path | None]:
     return pictures
 
 
-def _as_json(photo: str, result: _Result) -> str:
-    detections = [{key: x for key, x in each._asdict().items() if x is not None} for each in result.detections]
-    for detection in detections:
-        if "mask" in detection:
-            detection["mask"] = {"size": [result.height, result.width], "counts": detection["mask"].decode()}
-    return json.dumps({"image": photo, "width": result.width, "height": result.height, "detections": detections})
-
-
-def _as_text(photo: str, result: _Result) -> str:
-    count = len(result.detections)
-    lines = [f"{photo} ({result.width} x {result.height}): {count} {'object' if count == 1 else 'objects'}"]
-    width = max((len(detection.label) for detection in result.detections), default=0)
-    for label, _, score, box, *_ in result.detections:
+def _as_text(photo: str, found: Detections, picture: Path | None) -> str:
+    count = len(found)
+    lines = [f"{photo} ({found.width} x {found.height}): {count} {'object' if count == 1 else 'objects'}"]
+    width = max(map(len, found.labels), default=0)
+    for label, _, score, box, *_ in found:
         lines.append(f"  {label:<{width}}  {score:.2f}  [{', '.join(f'{value:.0f}' for value in box)}]")
-    if result.picture is not None:
-        lines.append(f"  drawn in {result.picture}")
+    if picture is not None:
+        lines.append(f"  drawn in {picture}")
     # The terminal may lack a label's letters, and a file's name need not be text at all.
     return "\n".join(lines).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)

@@ -1,1 +1,9 @@
 """Asking a server for detections, and showing them."""
+
+from boxsieve.client.async_client import AsyncClient
+from boxsieve.client.connection import Tls
+from boxsieve.client.description import Description
+from boxsieve.client.detections import Detection, Detections
+from boxsieve.client.sync_client import Client
+
+__all__ = ["AsyncClient", "Client", "Description", "Detection", "Detections", "Tls"]

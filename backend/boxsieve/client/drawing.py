@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from boxsieve.client.model_client import Detection
+from boxsieve.client.detections import Detection
 from boxsieve.steps.run_lengths import decode_patch
 
 _GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring classes apart

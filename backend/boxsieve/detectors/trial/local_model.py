@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from boxsieve.client.model_client import Detection
+from boxsieve.client.detections import Detection
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.edits.order import with_edited_graphs
 from boxsieve.detectors.graphs import Tensor

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
+from boxsieve.client.detections import Detection
 from boxsieve.client.drawing import draw_detections
-from boxsieve.client.model_client import Detection
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.pipeline import Pipeline
 from boxsieve.detectors.trial.box_evidence import about_boxes

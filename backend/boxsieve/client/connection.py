@@ -1,0 +1,140 @@
+"""A gRPC channel to Triton whose calls can be awaited, and what their failures mean."""
+
+import asyncio
+import contextlib
+import enum
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grpc
+from tritonclient.grpc import service_pb2
+
+from boxsieve.core.errors import BadValueError, BoxsieveError
+
+_SERVICE = "/inference.GRPCInferenceService/"
+_CHANNEL_OPTIONS = {
+    "grpc.max_send_message_length": -1,
+    "grpc.max_receive_message_length": -1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,  # else a server that is back goes unnoticed for up to two minutes
+    "grpc.use_local_subchannel_pool": 1,  # else a new client inherits another's failed connection
+}
+_QUERY_SECONDS = 30
+_BUSY = re.compile("Exceeds maximum queue size|timeout expired")
+_NO_MODEL = re.compile("Request for unknown model|invalid model name", re.IGNORECASE)
+
+
+class Tls(NamedTuple):
+    """Paths of PEM files. Without `ca`, the server's certificate must come from a public authority."""
+
+    ca: str | os.PathLike[str] | None = None
+    certificate: str | os.PathLike[str] | None = None  # with `key`, for a server that checks its clients
+    key: str | os.PathLike[str] | None = None
+    server_name: str | None = None  # the name in the server's certificate, if that is not the URL's host
+
+
+class Cause(enum.Enum):
+    BUSY = enum.auto()  # a queue was full, or the request waited too long in it
+    AWAY = enum.auto()  # no connection, or a server that is starting or stopping
+    SILENT = enum.auto()  # no answer in time
+    NO_MODEL = enum.auto()
+    DENIED = enum.auto()
+    FAILED = enum.auto()  # this request, for a reason of its own
+
+
+_CAUSES = {
+    grpc.StatusCode.UNAVAILABLE: Cause.AWAY,
+    grpc.StatusCode.CANCELLED: Cause.AWAY,  # by a server that stops: a call that we cancel has no result
+    grpc.StatusCode.DEADLINE_EXCEEDED: Cause.SILENT,
+    grpc.StatusCode.UNAUTHENTICATED: Cause.DENIED,
+    grpc.StatusCode.PERMISSION_DENIED: Cause.DENIED,
+}
+
+
+class CallError(Exception):
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(message)
+        # The words decide first, since an ensemble does not keep its step's status.
+        if _BUSY.search(message):
+            self.cause = Cause.BUSY
+        elif _NO_MODEL.search(message):
+            self.cause = Cause.NO_MODEL
+        else:
+            self.cause = _CAUSES.get(code, Cause.FAILED)
+
+
+class Connection:
+    """It belongs to no event loop, unlike a channel of `grpc.aio`, so any thread's loop may use it."""
+
+    def __init__(self, url: str, headers: Mapping[str, str], tls: Tls | bool) -> None:
+        check_url(url)
+        self.url, self.has_answered, self._is_closed = url, False, False
+        self._headers = [_checked_header(name, value) for name, value in headers.items()]
+        self._channel = _open_channel(url, Tls() if tls is True else tls or None)
+
+    async def call(self, method: str, request: Any, seconds: float = _QUERY_SECONDS) -> Any:
+        """`request` is a message or its bytes. Raises `CallError`."""
+        if self._is_closed:
+            raise BoxsieveError("the client is closed")
+        parse = getattr(service_pb2, f"{method}Response").FromString
+        call = self._channel.unary_unary(_SERVICE + method, response_deserializer=parse).future(
+            request if isinstance(request, bytes) else request.SerializeToString(), seconds, self._headers
+        )
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(done.set)
+
+        call.add_done_callback(wake)
+        try:
+            await done.wait()
+        finally:
+            call.cancel()
+        if call.code() is not grpc.StatusCode.OK:
+            raise CallError(call.code(), call.details() or call.code().name)
+        self.has_answered = True
+        return call.result()
+
+    async def close(self) -> None:
+        self._is_closed = True
+        self._channel.close()
+
+
+def check_url(url: str) -> None:
+    if "://" in url:
+        raise BoxsieveError(
+            f"url: expected the host and port of Triton's gRPC service, as in localhost:8001, got {url}"
+        )
+
+
+def _checked_header(name: str, value: str) -> tuple[str, str]:
+    """A value may be a secret, so no message shows it."""
+    if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
+        raise BadValueError("headers", f"expected names of letters, digits, '-', '_' and '.', got {name!r}")
+    if not isinstance(value, str) or not (value.isascii() and value.isprintable()):
+        raise BadValueError("headers", f"expected printable ASCII text as the value of {name}")
+    return name.lower(), value
+
+
+def _open_channel(url: str, tls: Tls | None) -> grpc.Channel:
+    options: list[tuple[str, Any]] = list(_CHANNEL_OPTIONS.items())
+    if tls is None:
+        return grpc.insecure_channel(url, options)
+    if (tls.certificate is None) != (tls.key is None):
+        raise BadValueError("tls", "expected a certificate and its key together, got only one")
+    if tls.server_name is not None:
+        options.append(("grpc.ssl_target_name_override", tls.server_name))
+    credentials = grpc.ssl_channel_credentials(*map(_read_pem, (tls.ca, tls.key, tls.certificate)))
+    return grpc.secure_channel(url, credentials, options)
+
+
+def _read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
+    if path is None:
+        return None
+    if b"-----BEGIN " not in (content := Path(path).read_bytes()):
+        raise BadValueError("tls", f"expected a PEM file, got {path}")
+    return content

@@ -1,0 +1,105 @@
+"""What a detector found in one photo."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from PIL import Image
+
+from boxsieve.client.inputs import PhotoLike, read_photo
+from boxsieve.core.errors import BadValueError, import_extra
+from boxsieve.steps.run_lengths import decode_patch
+
+
+class Detection(NamedTuple):
+    label: str
+    class_id: int
+    score: float
+    box: list[float]  # x1, y1, x2, y2
+    keypoints: list[list[float]] | None = None  # x, y, confidence
+    corners: list[list[float]] | None = None  # x, y of an oriented box
+    mask: bytes | None = None  # COCO's compressed run lengths, at the photo's size
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """K objects, best first, in the pixels of the upright photo. What the model does not give is None.
+
+    Iterating gives a `Detection` for each. Indexing with a mask, a slice or indices gives those `Detections`.
+    """
+
+    width: int
+    height: int
+    boxes: np.ndarray  # [K,4]: x1, y1, x2, y2
+    scores: np.ndarray  # [K]
+    class_ids: np.ndarray  # [K]
+    labels: list[str]  # a class without a name has its id
+    keypoints: np.ndarray | None = None  # [K,P,3]: x, y, confidence
+    corners: np.ndarray | None = None  # [K,4,2]
+    run_lengths: list[bytes] | None = None  # COCO's compressed counts
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __iter__(self) -> Iterator[Detection]:
+        columns = (self.labels, self.class_ids, self.scores, self.boxes, self.keypoints, self.corners, self.run_lengths)
+        plain = (each.tolist() if isinstance(each, np.ndarray) else each or [None] * len(self) for each in columns)
+        return map(Detection._make, zip(*plain, strict=True))
+
+    def __getitem__(self, which: Any) -> Self:
+        rows = np.atleast_1d(np.arange(len(self))[which])
+        return replace(
+            self,
+            boxes=self.boxes[rows],
+            scores=self.scores[rows],
+            class_ids=self.class_ids[rows],
+            labels=[self.labels[row] for row in rows],
+            keypoints=None if self.keypoints is None else self.keypoints[rows],
+            corners=None if self.corners is None else self.corners[rows],
+            run_lengths=None if self.run_lengths is None else [self.run_lengths[row] for row in rows],
+        )
+
+    @functools.cached_property
+    def masks(self) -> np.ndarray | None:
+        """[K,H,W] booleans, decoded on first use."""
+        if self.run_lengths is None:
+            return None
+        masks = np.zeros((len(self), self.height, self.width), bool)
+        for mask, counts in zip(masks, self.run_lengths, strict=True):
+            patch, left = decode_patch(counts, self.height)
+            mask[:, left : left + patch.shape[1]] = patch
+        return masks
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what a line of `boxsieve detect --json` holds, but for the photo's name."""
+        rows = [{key: value for key, value in each._asdict().items() if value is not None} for each in self]
+        for row in rows:
+            if "mask" in row:
+                row["mask"] = {"size": [self.height, self.width], "counts": row["mask"].decode()}
+        return {"width": self.width, "height": self.height, "detections": rows}
+
+    def draw(self, photo: PhotoLike) -> Image.Image:
+        """Return an upright RGB copy of the photo with the detections on it."""
+        from boxsieve.client.drawing import draw_detections  # it imports this module
+
+        read = read_photo(photo, "the photo")
+        if read.size != (self.width, self.height):
+            sizes = f"{self.width} x {self.height}, got {read.size[0]} x {read.size[1]}"
+            raise BadValueError(read.name, f"expected the photo of these detections, which is {sizes}")
+        picture = read.decode()
+        draw_detections(picture, list(self))
+        return picture
+
+    def to_supervision(self) -> Any:
+        """Return a `supervision.Detections`. Names, corners and keypoints are in its `data`, under its own keys."""
+        supervision = import_extra("supervision", "supervision")
+        data = {"class_name": np.array(self.labels, str)}
+        if self.corners is not None:
+            data["xyxyxyxy"] = self.corners
+        if self.keypoints is not None:
+            data |= {"keypoints_xy": self.keypoints[..., :2], "keypoints_confidence": self.keypoints[..., 2]}
+        return supervision.Detections(
+            xyxy=self.boxes, mask=self.masks, confidence=self.scores, class_id=self.class_ids, data=data
+        )

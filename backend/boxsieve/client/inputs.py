@@ -1,0 +1,154 @@
+"""A caller's photo in any of its forms, and the bytes that carry it to a server."""
+
+import contextlib
+import io
+import os
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+import numpy as np
+from PIL import ExifTags, Image, PngImagePlugin
+
+from boxsieve.core.errors import BadTypeError, BadValueError
+from boxsieve.steps.limits import PhotoLimits
+from boxsieve.steps.photos import decode_photo, open_photo
+
+PhotoLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | np.ndarray
+
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+_PNG_SIGNATURE_BYTES, _PNG_CHECKSUM_BYTES = 8, 4
+_PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+_BMP_HEADER_BYTES = 54
+
+
+class NamedBytes(io.BytesIO):
+    """An encoded photo that errors call by a name."""
+
+    def __init__(self, encoded: bytes, name: str) -> None:
+        super().__init__(encoded)
+        self.name = name
+
+
+class Photo(NamedTuple):
+    name: str  # for errors
+    size: tuple[int, int]  # upright width and height
+    source: bytes | Path | Image.Image | np.ndarray  # a file stays on disk only if it is too large to send
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self.source) if isinstance(self.source, bytes) else self.decoded_bytes
+
+    @property
+    def decoded_bytes(self) -> int:
+        return 4 * self.size[0] * self.size[1]
+
+    def decode(self) -> Image.Image:
+        """Return a new image, upright and in RGB."""
+        if isinstance(self.source, np.ndarray):
+            return Image.fromarray(self.source)
+        if isinstance(self.source, Image.Image):
+            return decode_photo(self.source.copy(), self.name)
+        with io.BytesIO(self.source) if isinstance(self.source, bytes) else self.source.open("rb") as file:
+            return decode_photo(open_photo(file, self.name), self.name)
+
+    def encode(self, limits: PhotoLimits) -> bytes:
+        """Return a file as it is, and pixels without loss. What the model would refuse is not sent."""
+        limits.check_pixels(self.name, *self.size)
+        source = self.source
+        if isinstance(source, Path):
+            limits.check_bytes(self.name, source.stat().st_size)
+            return source.read_bytes()
+        encoded = source if isinstance(source, bytes) else encode_pixels(self.decode(), limits)
+        limits.check_bytes(self.name, len(encoded))
+        return encoded
+
+
+def read_photo(photo: PhotoLike, unnamed: str, *, copy: bool = False, most_bytes: int | None = None) -> Photo:
+    """Check a photo and learn its size, without decoding a file. With `copy`, its owner may then reuse or close it."""
+    if isinstance(photo, np.ndarray):
+        _check_array(photo, unnamed)
+        return Photo(unnamed, (photo.shape[1], photo.shape[0]), photo.copy() if copy else photo)
+    if isinstance(photo, Image.Image):
+        return _read_image(photo, os.fsdecode(getattr(photo, "filename", "")) or unnamed, copy)
+    if isinstance(photo, bytes | bytearray | memoryview):
+        return _read_file(io.BytesIO(photo), unnamed)
+    if isinstance(photo, str | os.PathLike):
+        path = Path(photo)
+        with path.open("rb") as file:
+            if most_bytes is not None and path.stat().st_size > most_bytes:
+                return Photo(str(path), _size_in_header(file, str(path)), path)
+            return _read_file(file, str(path))
+    if hasattr(photo, "read") and not isinstance(photo, io.TextIOBase):
+        name = getattr(photo, "name", None)
+        return _read_file(photo, name if isinstance(name, str) else unnamed)
+    expected = "a path, encoded bytes, a binary file, a PIL image or a NumPy array"
+    raise BadTypeError(unnamed, f"expected {expected}, got {type(photo).__name__}")
+
+
+def encode_pixels(image: Image.Image, limits: PhotoLimits) -> bytes:
+    """Compressing takes forty times as long as copying, so it is only for pixels that would be too many bytes."""
+    file = io.BytesIO()
+    if fits_uncompressed(image.size, limits):
+        image.save(file, "BMP")
+    else:
+        image.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def fits_uncompressed(size: tuple[int, int], limits: PhotoLimits) -> bool:
+    width, height = size
+    return _BMP_HEADER_BYTES + (3 * width + 3) // 4 * 4 * height <= limits.photo_bytes
+
+
+def _check_array(array: np.ndarray, name: str) -> None:
+    if array.dtype != np.uint8:
+        raise BadTypeError(name, f"expected uint8 pixels from 0 to 255, got {array.dtype}, whose range is unknown")
+    if array.ndim != 3 or array.shape[2] != 3 or not array.size:
+        hint = ": pass array.transpose(1, 2, 0)" if array.ndim == 3 and len(array) == 3 and array.size else ""
+        raise BadValueError(name, f"expected RGB pixels of shape [height,width,3], got {list(array.shape)}{hint}")
+
+
+def _read_image(image: Image.Image, name: str, copy: bool) -> Photo:
+    try:
+        image.load()
+        size = _upright_size(image)
+    except Exception as error:  # Pillow's readers raise many types on damaged or closed files
+        raise BadValueError(name, f"the photo cannot be read: {error!r}") from error
+    if not all(size):
+        raise BadValueError(name, f"expected a photo with pixels, got one of {size[0]} x {size[1]}")
+    return Photo(name, size, image.copy() if copy else image)
+
+
+def _read_file(opened: BinaryIO, name: str) -> Photo:
+    file = opened if opened.seekable() else io.BytesIO(opened.read())
+    size = _size_in_header(file, name)  # first, so that a video is never read whole
+    file.seek(0)
+    return Photo(name, size, file.read())
+
+
+def _size_in_header(file: BinaryIO, name: str) -> tuple[int, int]:
+    header = open_photo(file, name)
+    if header.format == "PNG":
+        header.info.update(_png_metadata(file))
+    try:
+        return header.size if header.format == "TIFF" else _upright_size(header)  # Pillow turns a TIFF's size itself
+    except Exception as error:
+        raise BadValueError(name, f"the photo cannot be read: {error}") from error
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # a PNG's own `getexif` decodes it
+    return image.size[::-1] if orientation in _SIDEWAYS else image.size
+
+
+def _png_metadata(file: BinaryIO) -> dict[str | tuple[int, int], object]:
+    """Some programs write EXIF after the pixels, where Pillow finds it only by decoding them."""
+    chunks = PngImagePlugin.PngStream(file)
+    file.seek(_PNG_SIGNATURE_BYTES)
+    with contextlib.suppress(Exception):  # the server judges a damaged file
+        while (chunk := chunks.read())[0] != b"IEND":
+            kind, start, length = chunk
+            if kind in _PNG_METADATA:
+                chunks.call(kind, start, length)
+            file.seek(start + length + _PNG_CHECKSUM_BYTES)
+    return chunks.im_info

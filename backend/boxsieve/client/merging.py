@@ -1,0 +1,72 @@
+"""The detections in a photo's views as one answer, in the photo's pixels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import boxsieve
+from boxsieve.client.detections import Detections
+from boxsieve.client.tiles import View
+from boxsieve.steps.run_lengths import decode_runs, encode_edges
+
+_SAME_OBJECT = 0.5
+
+
+def merge_views(views: Sequence[View], found: Sequence[Detections], size: tuple[int, int]) -> Detections:
+    joined = _joined([_in_photo(each, view, size) for view, each in zip(views, found, strict=True)])
+    view_of = np.repeat(np.arange(len(views)), [len(each) for each in found])
+    rows = _kept_rows(joined, np.array(views)[view_of, :4])
+    kept = joined[rows]
+    if kept.run_lengths is None:
+        return kept
+    masks = zip(kept.run_lengths, view_of[rows], strict=True)
+    return replace(kept, run_lengths=[_mask_in_photo(counts, views[view], size) for counts, view in masks])
+
+
+def _kept_rows(found: Detections, frames: np.ndarray) -> np.ndarray:
+    return boxsieve.batched_nms(found.boxes, found.scores, found.class_ids, _SAME_OBJECT, metric="ios")
+
+
+def _in_photo(found: Detections, view: View, size: tuple[int, int]) -> Detections:
+    """Masks stay in the view's pixels until it is known which are kept."""
+
+    def moved(points: np.ndarray) -> np.ndarray:
+        return points * np.float32(view.factor) + np.array(view[:2], np.float32)
+
+    boxes, keypoints = moved(found.boxes.reshape(-1, 2, 2)), found.keypoints
+    if view.factor > 1:  # its last pixels reach past the photo
+        boxes = np.where(found.boxes.reshape(-1, 2, 2) == view.size, np.array(size, np.float32), boxes)
+    if keypoints is not None:
+        keypoints = np.concatenate([moved(keypoints[..., :2]), keypoints[..., 2:]], axis=2)
+    corners = None if found.corners is None else moved(found.corners)
+    return replace(
+        found, width=size[0], height=size[1], boxes=boxes.reshape(-1, 4), keypoints=keypoints, corners=corners
+    )
+
+
+def _joined(parts: Sequence[Detections]) -> Detections:
+    arrays = ("boxes", "scores", "class_ids", "keypoints", "corners")
+    first, joined = parts[0], dict[str, Any]()
+    for name in (*arrays, "labels", "run_lengths"):
+        if getattr(first, name) is not None:
+            values = [getattr(part, name) for part in parts]
+            joined[name] = np.concatenate(values) if name in arrays else [row for rows in values for row in rows]
+    return replace(first, **joined)
+
+
+def _mask_in_photo(counts: bytes, view: View, size: tuple[int, int]) -> bytes:
+    """Move and enlarge a mask by its edges, so that it never exists as pixels."""
+    (width, height), (view_width, view_height) = size, view.size
+    edges = np.cumsum(decode_runs(counts))
+    edges = edges[: len(edges) // 2 * 2]
+    # A run that goes on in the next column becomes two.
+    seams = np.arange(1, view_width) * view_height
+    seams = seams[(np.searchsorted(edges, seams, "left") % 2 == 1) & (np.searchsorted(edges, seams, "right") % 2 == 1)]
+    starts, ends = np.sort(np.concatenate([edges, seams, seams])).reshape(-1, 2).T
+    columns, tops = np.divmod(starts, view_height)
+    spans = np.minimum(view.top + view.factor * np.stack([tops, tops + ends - starts], axis=1), height)
+    xs = view.left + view.factor * columns[:, None] + np.arange(view.factor)
+    places = (xs[..., None] * height + spans[:, None])[xs < width]
+    return encode_edges(np.sort(places, axis=None), width * height)

@@ -1,0 +1,54 @@
+"""What a caller may ask of `detect` and `detect_many`."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict
+
+from boxsieve.core.errors import BadTypeError, BadValueError
+from boxsieve.steps.request_parameters import read_overrides
+
+TILE_OVERLAP = 0.3
+_MOST_OVERLAP = 0.9
+_PARAMETERS = ("score_threshold", "iou_threshold", "max_detections")
+
+
+class Keywords(TypedDict, total=False):
+    """None leaves the default, which for the first three is the model's."""
+
+    score_threshold: float | None
+    iou_threshold: float | None
+    max_detections: int | None
+    tile: int | None  # the side of a tile, in the photo's pixels
+    tile_overlap: float | None  # the least share of that side which neighbours have in common
+    parameters: Mapping[str, Any] | None  # further request parameters, for an ensemble's own steps
+
+
+class Options(NamedTuple):
+    parameters: dict[str, str]  # of each request
+    tile: int | None = None
+    tile_overlap: float = TILE_OVERLAP
+
+
+def read_options(keywords: Keywords) -> Options:
+    """A wrong value is refused once, here, and not with every photo."""
+    for name in keywords.keys() - Keywords.__annotations__.keys():
+        raise BadTypeError(name, f"no such keyword: expected one of {', '.join(Keywords.__annotations__)}")
+    given = [
+        *(keywords.get("parameters") or {}).items(),
+        *(each for each in keywords.items() if each[0] in _PARAMETERS),
+    ]
+    # Older protocols have no float, and the backend reads numbers from strings too.
+    parameters = {name: str(value) for name, value in given if value is not None}
+    read_overrides(parameters)
+    tile, overlap = keywords.get("tile"), keywords.get("tile_overlap")
+    if overlap is not None and not (isinstance(overlap, numbers.Real) and 0 <= overlap <= _MOST_OVERLAP):
+        raise BadValueError("tile_overlap", f"expected a number from 0 to {_MOST_OVERLAP}, got {overlap!r}")
+    return Options(
+        parameters, None if tile is None else positive("tile", tile), TILE_OVERLAP if overlap is None else overlap
+    )
+
+
+def positive(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
+        raise BadValueError(name, f"expected a whole number from 1, got {value!r}")
+    return int(value)

@@ -1,0 +1,72 @@
+"""Asking again while a server is busy or away, and the errors that a caller gets when that ends."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from boxsieve.client.connection import CallError, Cause, Connection
+from boxsieve.core.errors import BadValueError, BoxsieveError
+
+Result = TypeVar("Result")
+
+DEADLINE_SECONDS = 300.0  # a large detector on a CPU can take minutes over a full queue
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
+_SHORTEST_TRY_SECONDS = 1.0  # Triton 2.51 can crash when a call's time runs out just as it arrives
+
+_log = logging.getLogger("boxsieve.client")
+_jitter = random.Random()  # a program that seeds `random` must not make its clients retry in step
+
+
+class Retries:
+    def __init__(self, connection: Connection, deadline: float, wait: bool) -> None:
+        if not deadline > 0:
+            raise BadValueError("deadline", f"expected a positive number of seconds, got {deadline}")
+        self._connection, self._deadline, self._waits_for_start = connection, deadline, wait
+        self._is_away = False
+
+    async def run(self, attempt: Callable[[float], Awaitable[Result]], photo: str | None = None) -> Result:
+        """`attempt` gets the seconds that it may take. An error starts with `photo`."""
+        end, pause = time.monotonic() + self._deadline, _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                result = await attempt(max(end - time.monotonic(), _SHORTEST_TRY_SECONDS))
+            except CallError as error:
+                if not self._may_pass(error) or (left := end - time.monotonic()) <= 0:
+                    raise self._final(error, photo) from None
+                self._warn_once(error)
+            else:
+                self._is_away = False
+                return result
+            await asyncio.sleep(min(_jitter.uniform(pause / 2, pause), left))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _may_pass(self, error: CallError) -> bool:
+        if error.cause is Cause.AWAY:  # an address that has never answered is more likely wrong
+            return self._connection.has_answered or self._waits_for_start
+        return error.cause is Cause.BUSY
+
+    def _warn_once(self, error: CallError) -> None:
+        if error.cause is Cause.AWAY and self._connection.has_answered and not self._is_away:
+            self._is_away = True
+            _log.warning("%s is away: trying again for up to %g s (%s)", self._connection.url, self._deadline, error)
+
+    def _final(self, error: CallError, photo: str | None) -> Exception:
+        """A `BoxsieveError` is one that every other photo would meet too."""
+        url, start, within = self._connection.url, f"{photo}: " if photo else "", f"{self._deadline:g} s"
+        if error.cause is Cause.DENIED:
+            return BoxsieveError(f"{start}{url} denied the request: check the headers ({error})")
+        if not self._connection.has_answered:
+            advice = "start one with boxsieve serve, or check the URL and the TLS settings"
+            return BoxsieveError(f"{start}no Triton gRPC service answers at {url}: {advice} ({error})")
+        if error.cause is Cause.AWAY:
+            return BoxsieveError(f"{start}{url} did not come back within {within} ({error})")
+        if error.cause is Cause.BUSY:
+            return TimeoutError(f"{start}{url} was still too busy after {within} ({error})")
+        if error.cause is Cause.SILENT:
+            return TimeoutError(f"{start}{url} gave no answer within {within}")
+        return (
+            ValueError(f"{start}{error}") if photo and error.cause is Cause.FAILED else BoxsieveError(f"{start}{error}")
+        )

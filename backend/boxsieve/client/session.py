@@ -1,0 +1,103 @@
+"""The coroutines behind both clients: a model's description, one request, and a photo's requests."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable
+
+from boxsieve.client.connection import CallError, Cause, Connection
+from boxsieve.client.description import Description, read_description
+from boxsieve.client.detections import Detections
+from boxsieve.client.inputs import Photo, PhotoLike, read_photo
+from boxsieve.client.merging import merge_views
+from boxsieve.client.messages import read_response, write_request
+from boxsieve.client.options import Options, positive
+from boxsieve.client.retries import Retries
+from boxsieve.client.tiles import TiledPhoto, View
+
+# Less than a restart takes, so that a model which was exported anew never gets the earlier one's labels.
+_FRESH_SECONDS = 1.0
+
+
+class Session:
+    def __init__(self, connection: Connection, retries: Retries) -> None:
+        self.connection, self._retries = connection, retries
+        self._described: dict[str, tuple[Description, float]] = {}
+
+    async def describe(self, model: str, photo: str | None = None) -> Description:
+        return await self._retries.run(lambda _: self._description(model), photo)
+
+    async def ask(
+        self, model: str, name: str, size: tuple[int, int], encode: Callable[[], bytes], parameters: dict[str, str]
+    ) -> Detections:
+        """`encode` runs in a thread. While a request waits, only its final bytes are held."""
+        written: dict[Description, bytes] = {}
+
+        async def attempt(seconds: float) -> Detections:
+            description = await self._description(model)
+            if description not in written:
+                written[description] = await asyncio.to_thread(lambda: write_request(description, encode(), parameters))
+            try:
+                response = await self.connection.call("ModelInfer", written[description], seconds)
+            except CallError as error:
+                if error.cause is not Cause.BUSY:
+                    self._described.pop(model, None)
+                raise
+            return read_response(description, response, size)
+
+        return await self._retries.run(attempt, name)
+
+    async def _description(self, model: str) -> Description:
+        known = self._described.get(model)
+        if known is None or time.monotonic() > known[1]:
+            known = self._described[model] = (
+                await read_description(self.connection, model),
+                time.monotonic() + _FRESH_SECONDS,
+            )
+        return known[0]
+
+
+class Run:
+    """Photos for one model, with the same options. They share `in_flight` places for their requests."""
+
+    def __init__(self, session: Session, model: Description, options: Options, in_flight: int | None) -> None:
+        self._session, self._model, self._options = session, model, options
+        self.in_flight = model.in_flight if in_flight is None else positive("in_flight", in_flight)
+        self._places = asyncio.Semaphore(self.in_flight)
+
+    def read(self, photo: PhotoLike, index: int | None = None) -> Photo:
+        """One of many is copied: a camera fills the same array again while the last frame is still on its way."""
+        unnamed = "the photo" if index is None else f"photos[{index}]"
+        return read_photo(photo, unnamed, copy=index is not None, most_bytes=self._model.limits.photo_bytes)
+
+    def bytes_needed(self, photo: Photo) -> int:
+        return photo.decoded_bytes if self._is_tiled(photo) else photo.held_bytes
+
+    async def detect(self, photo: Photo) -> Detections:
+        if self._is_tiled(photo):
+            views, found = await self._detect_in_views(photo)
+            limit = self._options.parameters.get("max_detections")
+            merged = await asyncio.to_thread(merge_views, views, found, photo.size)
+            return merged if limit is None else merged[: int(float(limit))]
+        return await self._ask(photo.name, photo.size, lambda: photo.encode(self._model.limits))
+
+    def _is_tiled(self, photo: Photo) -> bool:
+        return self._options.tile is not None and max(photo.size) > self._options.tile
+
+    async def _detect_in_views(self, photo: Photo) -> tuple[list[View], list[Detections]]:
+        _, tile, overlap = self._options
+        assert tile is not None
+        tiled = await asyncio.to_thread(TiledPhoto, photo, tile, overlap, self._model.limits)
+        requests = [
+            asyncio.ensure_future(self._ask(photo.name, view.size, functools.partial(tiled.encode, view)))
+            for view in tiled.views
+        ]
+        try:
+            return tiled.views, await asyncio.gather(*requests)
+        finally:
+            for request in requests:
+                request.cancel()
+
+    async def _ask(self, name: str, size: tuple[int, int], encode: Callable[[], bytes]) -> Detections:
+        async with self._places:
+            return await self._session.ask(self._model.name, name, size, encode, self._options.parameters)
