@@ -1,3 +1,4 @@
-from boxsieve.steps.photos import FORMATS, NotAPhotoError, decode_photo, open_photo
+from boxsieve.steps.photos import PILLOW_FORMATS as FORMATS  # programs pass it to `Image.open`
+from boxsieve.steps.photos import NotAPhotoError, decode_photo, open_photo
 
 __all__ = ["FORMATS", "NotAPhotoError", "decode_photo", "open_photo"]

@@ -1,14 +1,26 @@
 """Encoded photos as a viewer shows them. The server and the client share this, so they agree on every pixel."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
 
-from boxsieve.core.errors import BadValueError
+from boxsieve.core.errors import BadValueError, BoxsieveError, RefusalError, import_extra
+from boxsieve.steps.photo_formats.jpeg import JpegWithoutResolution, load_jpeg
+from boxsieve.steps.photo_formats.orientation import QUARTER_TURNS, read_orientation, stored_size, turn_upright
+from boxsieve.steps.photo_formats.png import load_png
+from boxsieve.steps.photo_formats.samples import top_bits
+from boxsieve.steps.photo_formats.tiff import DeepTiff, is_misread
 
 # Pillow reads more, but some of the rest start other programs, which no request should be able to do.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+FORMATS = (*PILLOW_FORMATS, "HEIC")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
 class NotAPhotoError(BadValueError):
@@ -17,30 +29,66 @@ class NotAPhotoError(BadValueError):
 
 def open_photo(file: BinaryIO, name: str) -> Image.Image:
     """Read only the header, so that the caller can refuse a photo by its size. A `ValueError` starts with `name`."""
-    try:
-        return Image.open(file, formats=FORMATS)
-    except UnidentifiedImageError:
-        raise NotAPhotoError(name, f"not a photo: expected one of {', '.join(FORMATS)}") from None
-    except Image.DecompressionBombError as error:
-        raise BadValueError(name, f"the photo has too many pixels: {error}") from error
-    except Exception as error:  # Pillow's readers raise many types on damaged files
-        raise BadValueError(name, f"the photo cannot be read: {error}") from error
+    with _refusing(name):
+        try:
+            photo = Image.open(file, formats=PILLOW_FORMATS)
+        except UnidentifiedImageError:
+            return _open_other(file, name)
+        if isinstance(photo, TiffImageFile) and is_misread(photo):
+            return DeepTiff(file)
+        return photo
+
+
+def upright_size(header: Image.Image) -> tuple[int, int]:
+    """Return the width and height that `decode_photo` gives, without decoding."""
+    width, height = stored_size(header)
+    return (height, width) if read_orientation(header) in QUARTER_TURNS else (width, height)
 
 
 def decode_photo(photo: Image.Image, name: str) -> Image.Image:
     """Return an opened photo upright and in RGB, with white behind transparent pixels."""
     if photo.mode in ("I", "F"):
         raise BadValueError(name, "expected 8 or 16 bits per sample, got signed or 32-bit ones, whose range is unknown")
-    try:
-        ImageOps.exif_transpose(photo, in_place=True)  # this also decodes
+    with _refusing(name):
+        orientation = read_orientation(photo)
+        if isinstance(photo, JpegImageFile):
+            photo = load_jpeg(photo)
+        elif isinstance(photo, PngImageFile):
+            photo = load_png(photo)
+        turn_upright(photo, orientation)  # before any other format loads, since TIFF's reader turns as it does so
+        photo.load()
         return _as_rgb(photo)
-    except Exception as error:
-        raise BadValueError(name, f"the photo cannot be read: {error}") from error
+
+
+def _open_other(file: BinaryIO, name: str) -> Image.Image:
+    """A reader that is called directly also says what is wrong with a file, which `Image.open` does not."""
+    file.seek(0)
+    start = file.read(12)
+    file.seek(0)
+    if start.startswith(b"\xff\xd8\xff"):
+        return JpegWithoutResolution(file)
+    if start.startswith(tuple(PREFIXES)):
+        return DeepTiff(file)
+    if start[4:8] == b"ftyp" and start[8:] in _HEIF_BRANDS:  # registering the reader would change the user's Pillow
+        return import_extra("pi_heif", "client").HeifImageFile(file)
+    raise NotAPhotoError(name, f"not a photo: expected one of {', '.join(FORMATS)}")
+
+
+@contextlib.contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (RefusalError, BoxsieveError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise BadValueError(name, f"the photo has too many pixels: {error}") from error
+    except Exception as error:  # the readers raise many types on damaged files
+        raise BadValueError(name, f"the photo cannot be read: {str(error).strip()}") from error
 
 
 def _as_rgb(photo: Image.Image) -> Image.Image:
     if photo.mode.startswith("I;16"):  # `convert` clips these to 255 instead of scaling them
-        photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
+        photo = Image.fromarray(top_bits(np.asarray(photo), 16))
     if not photo.has_transparency_data:
         return photo if photo.mode == "RGB" else photo.convert("RGB")
     return Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA")).convert("RGB")
