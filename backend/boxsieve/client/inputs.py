@@ -1,23 +1,19 @@
 """A caller's photo in any of its forms, and the bytes that carry it to a server."""
 
-import contextlib
 import io
 import os
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import Image
 
 from boxsieve.core.errors import BadTypeError, BadValueError
 from boxsieve.steps.limits import PhotoLimits
-from boxsieve.steps.photos import decode_photo, open_photo
+from boxsieve.steps.photos import decode_photo, open_photo, upright_size
 
 PhotoLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | np.ndarray
 
-_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
-_PNG_SIGNATURE_BYTES, _PNG_CHECKSUM_BYTES = 8, 4
-_PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _BMP_HEADER_BYTES = 54
 
 
@@ -76,7 +72,7 @@ def read_photo(photo: PhotoLike, unnamed: str, *, copy: bool = False, most_bytes
         path = Path(photo)
         with path.open("rb") as file:
             if most_bytes is not None and path.stat().st_size > most_bytes:
-                return Photo(str(path), _size_in_header(file, str(path)), path)
+                return Photo(str(path), upright_size(open_photo(file, str(path))), path)
             return _read_file(file, str(path))
     if hasattr(photo, "read") and not isinstance(photo, io.TextIOBase):
         name = getattr(photo, "name", None)
@@ -111,7 +107,7 @@ def _check_array(array: np.ndarray, name: str) -> None:
 def _read_image(image: Image.Image, name: str, copy: bool) -> Photo:
     try:
         image.load()
-        size = _upright_size(image)
+        size = upright_size(image)
     except Exception as error:  # Pillow's readers raise many types on damaged or closed files
         raise BadValueError(name, f"the photo cannot be read: {error!r}") from error
     if not all(size):
@@ -121,34 +117,6 @@ def _read_image(image: Image.Image, name: str, copy: bool) -> Photo:
 
 def _read_file(opened: BinaryIO, name: str) -> Photo:
     file = opened if opened.seekable() else io.BytesIO(opened.read())
-    size = _size_in_header(file, name)  # first, so that a video is never read whole
+    size = upright_size(open_photo(file, name))  # first, so that a video is never read whole
     file.seek(0)
     return Photo(name, size, file.read())
-
-
-def _size_in_header(file: BinaryIO, name: str) -> tuple[int, int]:
-    header = open_photo(file, name)
-    if header.format == "PNG":
-        header.info.update(_png_metadata(file))
-    try:
-        return header.size if header.format == "TIFF" else _upright_size(header)  # Pillow turns a TIFF's size itself
-    except Exception as error:
-        raise BadValueError(name, f"the photo cannot be read: {error}") from error
-
-
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # a PNG's own `getexif` decodes it
-    return image.size[::-1] if orientation in _SIDEWAYS else image.size
-
-
-def _png_metadata(file: BinaryIO) -> dict[str | tuple[int, int], object]:
-    """Some programs write EXIF after the pixels, where Pillow finds it only by decoding them."""
-    chunks = PngImagePlugin.PngStream(file)
-    file.seek(_PNG_SIGNATURE_BYTES)
-    with contextlib.suppress(Exception):  # the server judges a damaged file
-        while (chunk := chunks.read())[0] != b"IEND":
-            kind, start, length = chunk
-            if kind in _PNG_METADATA:
-                chunks.call(kind, start, length)
-            file.seek(start + length + _PNG_CHECKSUM_BYTES)
-    return chunks.im_info
