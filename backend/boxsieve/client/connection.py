@@ -23,6 +23,7 @@ _CHANNEL_OPTIONS = {
     "grpc.use_local_subchannel_pool": 1,  # else a new client inherits another's failed connection
 }
 _QUERY_SECONDS = 30
+_CLOSING_SECONDS = 3  # for calls that nobody waits for any more
 _BUSY = re.compile("Exceeds maximum queue size|timeout expired")
 _NO_MODEL = re.compile("Request for unknown model|invalid model name", re.IGNORECASE)
 
@@ -47,7 +48,7 @@ class Cause(enum.Enum):
 
 _CAUSES = {
     grpc.StatusCode.UNAVAILABLE: Cause.AWAY,
-    grpc.StatusCode.CANCELLED: Cause.AWAY,  # by a server that stops: a call that we cancel has no result
+    grpc.StatusCode.CANCELLED: Cause.AWAY,  # by a server that stops
     grpc.StatusCode.DEADLINE_EXCEEDED: Cause.SILENT,
     grpc.StatusCode.UNAUTHENTICATED: Cause.DENIED,
     grpc.StatusCode.PERMISSION_DENIED: Cause.DENIED,
@@ -67,41 +68,58 @@ class CallError(Exception):
 
 
 class Connection:
-    """It belongs to no event loop, unlike a channel of `grpc.aio`, so any thread's loop may use it."""
+    """It belongs to no event loop, unlike a channel of `grpc.aio`, so any thread's loop may use it.
+
+    A call that has been sent is left to end, even if its caller is cancelled: cancelling calls can crash Triton 2.51.
+    """
 
     def __init__(self, url: str, headers: Mapping[str, str], tls: Tls | bool) -> None:
         check_url(url)
         self.url, self.has_answered, self._is_closed = url, False, False
         self._headers = [_checked_header(name, value) for name, value in headers.items()]
+        self._calls: set[grpc.Future] = set()
         self._channel = _open_channel(url, Tls() if tls is True else tls or None)
 
     async def call(self, method: str, request: Any, seconds: float = _QUERY_SECONDS) -> Any:
         """`request` is a message or its bytes. Raises `CallError`."""
-        if self._is_closed:
-            raise BoxsieveError("the client is closed")
+        self._check_is_open()
         parse = getattr(service_pb2, f"{method}Response").FromString
         call = self._channel.unary_unary(_SERVICE + method, response_deserializer=parse).future(
             request if isinstance(request, bytes) else request.SerializeToString(), seconds, self._headers
         )
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake(_: object) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(done.set)
-
-        call.add_done_callback(wake)
-        try:
-            await done.wait()
-        finally:
-            call.cancel()
+        self._calls.add(call)  # gRPC cancels a call that nobody holds
+        call.add_done_callback(self._calls.discard)
+        await _ended(call)
         if call.code() is not grpc.StatusCode.OK:
+            self._check_is_open()
             raise CallError(call.code(), call.details() or call.code().name)
         self.has_answered = True
         return call.result()
 
     async def close(self) -> None:
         self._is_closed = True
-        self._channel.close()
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CLOSING_SECONDS):
+                    for call in self._calls.copy():
+                        await _ended(call)
+        finally:
+            self._channel.close()
+
+    def _check_is_open(self) -> None:
+        if self._is_closed:
+            raise BoxsieveError("the client is closed")
+
+
+async def _ended(call: grpc.Future) -> None:
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    call.add_done_callback(wake)
+    await done.wait()
 
 
 def check_url(url: str) -> None:

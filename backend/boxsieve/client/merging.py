@@ -11,7 +11,9 @@ from boxsieve.client.detections import Detections
 from boxsieve.client.tiles import View
 from boxsieve.steps.run_lengths import decode_runs, encode_edges
 
-_SAME_OBJECT = 0.5
+_SAME_OBJECT = 0.5  # two boxes of a class that overlap more
+_CUT_MARGIN = 0.02  # of a tile's side: a detector ends a fragment's box a little short of the border
+_CUT_WEIGHT = 0.25  # a fragment often outscores its whole object, but should not lose to any faint box around it
 
 
 def merge_views(views: Sequence[View], found: Sequence[Detections], size: tuple[int, int]) -> Detections:
@@ -26,7 +28,36 @@ def merge_views(views: Sequence[View], found: Sequence[Detections], size: tuple[
 
 
 def _kept_rows(found: Detections, frames: np.ndarray) -> np.ndarray:
-    return boxsieve.batched_nms(found.boxes, found.scores, found.class_ids, _SAME_OBJECT, metric="ios")
+    """Return the rows to keep, best first. `frames` [K,4] holds the view that each was found in.
+
+    A box at its tile's border may be a fragment, and goes if it lies mostly within a better one. Any other box is a
+    whole object, such as a child in front of an adult, and only gives way to one of about its size.
+    """
+    is_cut = _touches_a_cut(found, frames)
+    ranks = np.where(is_cut, found.scores * np.float32(_CUT_WEIGHT), found.scores)
+    uncovered = boxsieve.batched_nms(found.boxes, ranks, found.class_ids, _SAME_OBJECT, metric="ios")
+    rows = np.union1d(uncovered, np.flatnonzero(~is_cut))
+    if found.corners is None:
+        kept = boxsieve.batched_nms(found.boxes[rows], ranks[rows], found.class_ids[rows], _SAME_OBJECT)
+    else:  # the boxes around slanted neighbours overlap, where the objects do not
+        boxes, classes = _as_rotated(found.corners[rows]), found.class_ids[rows]
+        kept = boxsieve.nms_rotated(boxes, ranks[rows], _SAME_OBJECT, classes, unit="radians", clockwise=True)
+    return rows[kept][np.argsort(-found.scores[rows[kept]], kind="stable")]
+
+
+def _touches_a_cut(found: Detections, frames: np.ndarray) -> np.ndarray:
+    """The photo's own edges cut nothing off that another view could show."""
+    starts, ends = frames[:, :2], frames[:, 2:]
+    margins = _CUT_MARGIN * (ends - starts)
+    at_start = (found.boxes[:, :2] < starts + margins) & (starts > 0)
+    at_end = (found.boxes[:, 2:] > ends - margins) & (ends < (found.width, found.height))
+    return (at_start | at_end).any(axis=1)
+
+
+def _as_rotated(corners: np.ndarray) -> np.ndarray:
+    along, across = corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 1]
+    sizes_and_angles = np.hypot(*along.T), np.hypot(*across.T), np.arctan2(along[:, 1], along[:, 0])
+    return np.column_stack([corners.mean(axis=1), *sizes_and_angles])
 
 
 def _in_photo(found: Detections, view: View, size: tuple[int, int]) -> Detections:

@@ -41,10 +41,9 @@ class TiledPhoto:
             raise BadValueError(
                 photo.name, f"a photo of {width} x {height} is over the {_MOST_PIXELS:,} pixels to tile"
             )
-        columns, rows = (_starts(side, tile, overlap) for side in photo.size)
-        if (count := len(columns) * len(rows)) > _MOST_TILES:
+        if (count := _count(width, tile, overlap) * _count(height, tile, overlap)) > _MOST_TILES:
             raise BadValueError(photo.name, f"{count:,} tiles are over the limit of {_MOST_TILES:,}: use larger ones")
-        source = photo.source
+        source, (columns, rows) = photo.source, (_starts(side, tile, overlap) for side in photo.size)
         self._sends_file = (
             isinstance(source, bytes) and len(source) <= limits.photo_bytes and width * height <= limits.photo_pixels
         )
@@ -72,11 +71,14 @@ class TiledPhoto:
         return reduced
 
 
+def _count(side: int, tile: int, overlap: float) -> int:
+    """The fewest tiles that cover a side with that overlap."""
+    return 1 + math.ceil(max(side - tile, 0) / max(tile - round(tile * overlap), 1))
+
+
 def _starts(side: int, tile: int, overlap: float) -> list[int]:
-    """The fewest tiles with that overlap, spread evenly from edge to edge."""
-    room = max(side - tile, 0)
-    steps = math.ceil(room / max(tile - round(tile * overlap), 1))
-    return [room * step // max(steps, 1) for step in range(steps + 1)]
+    """Spread evenly, from edge to edge."""
+    return np.linspace(0, max(side - tile, 0), _count(side, tile, overlap)).round().astype(int).tolist()
 
 
 def _whole_within(limits: PhotoLimits, width: int, height: int) -> View:
