@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from boxsieve import ops, padded
-from boxsieve.cuda.footprint import SHARE, WAVE
+from boxsieve.cuda.footprint import LEVEL_BUFFERS, WAVE
 from boxsieve.cuda.idle_device import IDLE_DEVICE, idle_array
 from boxsieve.cuda.schedule import Schedule
 from boxsieve.cuda.spaces import CudaSpace
@@ -191,7 +191,7 @@ def test_neighbouring_lanes_read_neighbouring_scores(axes):
     search = call.space.engine.search((call.plan,), call.table)
 
     schedule = call.plan.cache[Schedule]
-    start = schedule.plans_at + np.frombuffer(schedule.table_suffix, SHARE, 1)["keys"][0]
+    start = schedule.plans_at + np.frombuffer(schedule.table_suffix, LEVEL_BUFFERS, 1)["keys"][0]
     keys = search._scratch[start : start + 8 * stored.size].view(np.uint64)
     positions = (np.uint32(keys >> np.uint64(32)) ^ 0x7FFFFFFF).astype(np.uint32).view(np.float32)
     assert (np.diff(positions.reshape(-1, 32)) == 1).all()

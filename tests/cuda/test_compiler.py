@@ -83,8 +83,9 @@ def test_a_cache_that_cannot_be_written_is_skipped(compiles, monkeypatch, tmp_pa
     assert cached_cubin(90) == b"90"
 
 
-_STRUCTS = {name.title(): getattr(table, name) for name in "VIEW LEVEL SELECT DECODE SUPPRESS COLUMN PACK ROW".split()}  # noqa: SIM905
-_STRUCTS |= {"Share": footprint.SHARE, "Image": schedule.IMAGE}
+_PARTS = ("VIEW", "LEVEL", "SELECT", "DECODE", "SUPPRESS", "COLUMN", "PACK")
+_STRUCTS = {f"{name.title()}Record": getattr(table, name) for name in _PARTS} | {"JobRecord": table.ROW}
+_STRUCTS |= {"LevelBuffers": footprint.LEVEL_BUFFERS, "ImageState": schedule.IMAGE}
 _ENUMS = [operand.DType, job.Shape, job.Coding, job.Clip, job.Method, job.Grouping, job.Field, job.Placement]
 _NUMBERS = {
     "sizeof(Segment)": schedule.SEGMENT_BYTES,
@@ -101,7 +102,7 @@ _NUMBERS = {
 
 def test_the_headers_mirror_the_python_layouts(tmp_path):
     claims = [f"{expression} == {value}" for expression, value in _NUMBERS.items()]
-    claims += [f"std::has_unique_object_representations_v<{name}>" for name in ("Image", "Group", "Segment")]
+    claims += [f"std::has_unique_object_representations_v<{name}>" for name in ("ImageState", "Group", "Segment")]
     for enum in [*_ENUMS, metric.Metric, footprint.Route]:
         claims += [f"int({enum.__name__}::{member.name}) == {member.value}" for member in enum]
     for name, dtype in _STRUCTS.items():

@@ -22,8 +22,8 @@ extern Dimensions threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 // `line` names the call, so that threads which wait at different calls are noticed.
-int meet_block(bool predicate, int line);                            // returns how many predicates hold
-const uint64_t* meet_warp(unsigned mask, uint64_t value, int line);  // returns every lane's value
+int block_barrier(bool predicate, int line);                            // returns how many predicates hold
+const uint64_t* warp_barrier(unsigned mask, uint64_t value, int line);  // returns every lane's value
 void* shared_memory(int declaration, size_t size, size_t alignment);
 
 // What build.py turns each __shared__ declaration into.
@@ -60,7 +60,7 @@ To reinterpret(From value) {
 
 template <class T>
 T value_of_lane(unsigned mask, T value, unsigned lane, int line) {
-  return reinterpret<T>(meet_warp(mask, reinterpret<uint64_t>(value), line)[lane]);
+  return reinterpret<T>(warp_barrier(mask, reinterpret<uint64_t>(value), line)[lane]);
 }
 
 template <class T>
@@ -72,13 +72,13 @@ T exchange(T* address, T value) {
 
 }  // namespace emulator
 
-inline void __syncthreads(int line = __builtin_LINE()) { emulator::meet_block(false, line); }
+inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_barrier(false, line); }
 inline int __syncthreads_or(int predicate, int line = __builtin_LINE()) {
-  return emulator::meet_block(predicate, line) != 0;
+  return emulator::block_barrier(predicate, line) != 0;
 }
 
 inline unsigned __ballot_sync(unsigned mask, int predicate, int line = __builtin_LINE()) {
-  const uint64_t* votes = emulator::meet_warp(mask, predicate != 0, line);
+  const uint64_t* votes = emulator::warp_barrier(mask, predicate != 0, line);
   unsigned ballot = 0;
   for (int lane = 0; lane < 32; ++lane) ballot |= unsigned(votes[lane]) << lane;
   return ballot;

@@ -179,14 +179,14 @@ Kernel::Kernel(const char* name, unsigned max_threads, size_t argument_size, voi
   kernels = this;
 }
 
-int meet_block(bool predicate, int line) {
+int block_barrier(bool predicate, int line) {
   votes += predicate;
   wait_for(Wait::BLOCK, line);
   return counted_votes;
 }
 
-const uint64_t* meet_warp(unsigned mask, uint64_t value, int line) {
-  if (mask != 0xffffffff) error = "only whole warps can meet, at line " + std::to_string(line);
+const uint64_t* warp_barrier(unsigned mask, uint64_t value, int line) {
+  if (mask != 0xffffffff) error = "only whole warps can synchronise, at line " + std::to_string(line);
   offered[threadIdx.x % WARP] = value;
   wait_for(Wait::WARP, line);
   return exchanged;

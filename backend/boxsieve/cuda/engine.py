@@ -8,7 +8,7 @@ import numpy as np
 from boxsieve.core.plan import Plan
 from boxsieve.cuda.device import Device, Launch, ServingDevice
 from boxsieve.cuda.footprint import Footprint
-from boxsieve.cuda.schedule import IMAGE, SET_UP, WORK, Schedule, Step
+from boxsieve.cuda.schedule import IMAGE, SET_UP, WORK, Schedule, WaveLaunch
 
 
 def _footprint(plan: Plan) -> Footprint:
@@ -34,8 +34,8 @@ class CudaSurvivors:
         self.schedule = _schedule(plans)
         self._scratch, self._address = device.allocate(self.schedule.scratch_bytes)
 
-    def launch(self, table: bytearray, steps: Sequence[Step], *, rows_only: bool = False) -> None:
-        """Bring the table to the device, and queue `steps` after it."""
+    def launch(self, table: bytearray, kernels: Sequence[WaveLaunch], *, table_only: bool = False) -> None:
+        """Bring the table to the device, and queue `kernels` after it."""
         schedule, address = self.schedule, self._address
         records = address, address + schedule.segments_at, address + schedule.groups_at, address + schedule.rows_at
         work = WORK.pack(*records, 0)
@@ -43,10 +43,10 @@ class CudaSurvivors:
         if not schedule.is_inline:
             upload, upload_address = self._device.upload(np.frombuffer(inline, np.uint8))
             inline = bytearray()
-        set_up = SET_UP.pack(work, address + schedule.plans_at, upload_address, schedule.rows, rows_only, inline)
+        set_up = SET_UP.pack(work, address + schedule.plans_at, upload_address, schedule.rows, table_only, inline)
         launches: list[Launch] = [(*schedule.set_up, set_up)]
-        for geometry, first_rank in steps:
-            launches.append((*geometry, WORK.pack(*records, first_rank) if first_rank else work))
+        for config, first_rank in kernels:
+            launches.append((*config, WORK.pack(*records, first_rank) if first_rank else work))
         self._device.launch(launches, (self._scratch, upload), self._plans)
 
     def total(self) -> int:
@@ -62,7 +62,7 @@ class CudaSurvivors:
         self._images = device.fetch(self._address, self.schedule.images * IMAGE.itemsize).view(IMAGE)
 
     def pack(self, table: bytearray) -> None:
-        self.launch(table, self.schedule.pack, rows_only=True)
+        self.launch(table, self.schedule.pack, table_only=True)
 
     @functools.cached_property
     def _images(self) -> np.ndarray:
@@ -85,4 +85,4 @@ class CudaEngine:
 
     def decode(self, plans: Sequence[Plan], table: bytearray) -> None:
         call = CudaSurvivors(self.device, plans)
-        call.launch(table, call.schedule.decode, rows_only=True)
+        call.launch(table, call.schedule.decode, table_only=True)

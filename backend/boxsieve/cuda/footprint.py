@@ -25,7 +25,7 @@ _WIDE_CLASSES = 8  # more classes than this keep the GPU busy with a block each
 _WIDE_MASK_BYTES = 2**30
 
 # Arrays are byte offsets within the plan's scratch. Slots count per group, but `survivor_slots` per image.
-SHARE = np.dtype(
+LEVEL_BUFFERS = np.dtype(
     [(name, "i8") for name in ("keys", "kept", "ranked", "masks", "class_counts", "picks", "survivors", "ranks")]
     + [(name, "i4") for name in ("route", "groups", "first_group", "keys_per_row", "kept_slots", "ranked_slots")]
     + [(name, "i4") for name in ("mask_squares", "counted_classes", "limit", "survivor_slots", "first_tie", "split")]
@@ -60,22 +60,22 @@ class Footprint:
         self.routes: set[Route] = set()
         self.scratch_bytes = self.groups = self.select_tiles = self.wide_ranks = self.wide_kept = 0
         self.image_limit = int(plan.rows["image_limit"][0])
-        shares = np.zeros(self.levels, SHARE)
+        buffers = np.zeros(self.levels, LEVEL_BUFFERS)
         if layout.placement is Placement.EVERY_BOX:  # needs nothing but its table row
-            self.images, self.shares = 0, shares.tobytes()
+            self.images, self.buffers = 0, buffers.tobytes()
             self.output_tiles = tiles(job.images * plan.pairs, DECODE_TILE)
             return
         output_rows = self.image_limit if layout.placement is Placement.TRIMMED else layout.capacity
         self.output_tiles = tiles(output_rows, PACK_TILE)
         self._survivors = self._ties = 0
-        for row, share in zip(plan.rows, shares, strict=True):
-            self._add_level(plan, row, share)
-        shares["survivor_slots"] = (shares["groups"] * shares["kept_slots"].astype(np.int64)).sum()
-        shares["survivors"] = self._reserve(self._survivors * KEY_BYTES)
-        shares["ranks"] = self._reserve(self._survivors * 4 * (layout.placement is Placement.AT_RANK))
-        self.shares = shares.tobytes()
+        for row, level_buffers in zip(plan.rows, buffers, strict=True):
+            self._add_level(plan, row, level_buffers)
+        buffers["survivor_slots"] = (buffers["groups"] * buffers["kept_slots"].astype(np.int64)).sum()
+        buffers["survivors"] = self._reserve(self._survivors * KEY_BYTES)
+        buffers["ranks"] = self._reserve(self._survivors * 4 * (layout.placement is Placement.AT_RANK))
+        self.buffers = buffers.tobytes()
 
-    def _add_level(self, plan: Plan, row: Any, share: Any) -> None:
+    def _add_level(self, plan: Plan, row: Any, level_buffers: Any) -> None:
         select, suppress, images = plan.job.select, plan.job.suppress, self.images
         rows, classes = int(row["level"]["rows"]), int(row["level"]["classes"])
         top_k, class_limit = int(row["select"]["top_k"]), int(row["class_limit"])
@@ -121,7 +121,7 @@ class Footprint:
             "split": split,
         }
         for name, value in values.items():
-            share[name] = value
+            level_buffers[name] = value
         self._survivors += all_kept
         self._ties += rows * classes
         self.groups += images * groups

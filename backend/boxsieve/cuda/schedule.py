@@ -13,7 +13,7 @@ import numpy as np
 from boxsieve.core.errors import BadValueError
 from boxsieve.core.table import ROW
 from boxsieve.cuda.device import Launch, Strided
-from boxsieve.cuda.footprint import DECODE_TILE, SHARE, STRIP, WAVE, Footprint, Route, aligned, tiles, triangle
+from boxsieve.cuda.footprint import DECODE_TILE, LEVEL_BUFFERS, STRIP, WAVE, Footprint, Route, aligned, tiles, triangle
 
 THREADS = {
     "set_up": 256,
@@ -41,18 +41,18 @@ MAX_AXES = 64
 
 ORIGIN = struct.Struct("qiii4x")  # a plan's scratch offset, and its first group, segment and image
 WORK = struct.Struct("qqqqi4x")  # addresses of images, segments, groups and rows; the first rank of the wave
-SET_UP = struct.Struct(f"{WORK.size}sqqii{INLINE_TABLE_BYTES}s")  # work, scratch, upload, count, rows only, table
+SET_UP = struct.Struct(f"{WORK.size}sqqii{INLINE_TABLE_BYTES}s")  # work, scratch, upload, count, table only, table
 COPY = struct.Struct(f"qqqii{MAX_AXES}q{MAX_AXES}q")  # source, target, count, item size, axes, shape, strides
 NORMALIZE = struct.Struct("3q10i")  # see `normalize_launch`
 MASK_EDGES = struct.Struct("8q6i")  # see `mask_edges_launch`
 
-Geometry: TypeAlias = tuple[str, int, int, int]  # a launch without its argument
-Step: TypeAlias = tuple[Geometry, int]  # and the first rank of its wave
+LaunchConfig: TypeAlias = tuple[str, int, int, int]  # a launch without its argument
+WaveLaunch: TypeAlias = tuple[LaunchConfig, int]  # and the first rank of its wave
 
 _MAX_BLOCKS = 4096  # enough to fill any GPU several times
 
 
-def spread(name: str, units: int, blocks_per_unit: int) -> Geometry:
+def spread(name: str, units: int, blocks_per_unit: int) -> LaunchConfig:
     return name, units, max(1, min(blocks_per_unit, _MAX_BLOCKS // units)), THREADS[name]
 
 
@@ -71,8 +71,8 @@ class Schedule:
         if groups >= 2**31:
             raise BadValueError("images times classes", f"expected less than {2**31:,}, got {groups:,}")
         self.images, self.rows = images, rows
-        self.table_suffix = b"".join([each.shares for each in footprints] + origins)
-        self.is_inline = rows * (ROW.itemsize + SHARE.itemsize + ORIGIN.size) <= INLINE_TABLE_BYTES
+        self.table_suffix = b"".join([each.buffers for each in footprints] + origins)
+        self.is_inline = rows * (ROW.itemsize + LEVEL_BUFFERS.itemsize + ORIGIN.size) <= INLINE_TABLE_BYTES
         self.segments_at = aligned(images * IMAGE.itemsize)
         self.groups_at = self.segments_at + aligned(segments * SEGMENT_BYTES)
         self.rows_at = self.groups_at + aligned(groups * GROUP_BYTES)
@@ -85,23 +85,23 @@ class Schedule:
         self.decode = [(spread("decode_every_box", rows, output_tiles), 0)]
 
 
-def _search(footprints: Sequence[Footprint], segments: int, groups: int) -> list[Step]:
+def _search(footprints: Sequence[Footprint], segments: int, groups: int) -> list[WaveLaunch]:
     routes = set().union(*[each.routes for each in footprints])
     variant = "plain" if all(each.is_plain for each in footprints) else "general"
-    steps = [(spread("select_candidates", segments, max(each.select_tiles for each in footprints)), 0)]
+    launches = [(spread("select_candidates", segments, max(each.select_tiles for each in footprints)), 0)]
     if Route.NARROW in routes:
-        steps.append((spread(f"narrow_{variant}", groups, 1), 0))
+        launches.append((spread(f"narrow_{variant}", groups, 1), 0))
     if Route.SOFT in routes:
-        steps.append((spread(f"soft_{variant}", groups, 1), 0))
+        launches.append((spread(f"soft_{variant}", groups, 1), 0))
     if Route.WIDE in routes:
         ranks, kept = max(each.wide_ranks for each in footprints), max(each.wide_kept for each in footprints)
-        steps.append((spread("wide_sort", groups, tiles(ranks, THREADS["wide_sort"])), 0))
+        launches.append((spread("wide_sort", groups, tiles(ranks, THREADS["wide_sort"])), 0))
         for first in range(0, ranks, WAVE):
             strips = tiles(min(ranks - first, WAVE), STRIP)
             squares = triangle(strips) + strips * tiles(min(first, kept), STRIP)
-            steps.append((spread(f"wide_link_{variant}", groups, squares), first))
-            steps.append((spread("wide_settle", groups, 1), first))
-    return steps
+            launches.append((spread(f"wide_link_{variant}", groups, squares), first))
+            launches.append((spread("wide_settle", groups, 1), first))
+    return launches
 
 
 def copy_launch(source: Strided, target: int) -> Launch:
@@ -115,11 +115,11 @@ def normalize_launch(
     addresses: tuple[int, int, int], width: int, height: int, placement: Sequence[int], form: tuple[int, ...]
 ) -> Launch:
     """`addresses` are of the pixels, the table and the image. `form`: item size, channels last, BGR, channels."""
-    geometry = spread("normalize_canvas", tiles(width, THREADS["normalize_canvas"]), height)
-    return (*geometry, NORMALIZE.pack(*addresses, width, height, *placement, *form))
+    config = spread("normalize_canvas", tiles(width, THREADS["normalize_canvas"]), height)
+    return (*config, NORMALIZE.pack(*addresses, width, height, *placement, *form))
 
 
 def mask_edges_launch(addresses: Sequence[int], capacity: int, detections: int, *sizes: int) -> Launch:
     """`addresses` and `sizes` are in the order of the kernel's `MaskJob`, whose sizes end in the width and height."""
-    geometry = spread("mask_edges", detections, tiles(sizes[-2], THREADS["mask_edges"]))
-    return (*geometry, MASK_EDGES.pack(*addresses, capacity, *sizes))
+    config = spread("mask_edges", detections, tiles(sizes[-2], THREADS["mask_edges"]))
+    return (*config, MASK_EDGES.pack(*addresses, capacity, *sizes))

@@ -4,7 +4,7 @@
 #include "decode.cuh"
 
 struct Survivor {
-  const Site* site;
+  const RowRange* range;
   Pair pair;
   float score;
 };
@@ -14,9 +14,9 @@ DEVICE float held(float value, float high) {
   return value < 0.0f ? 0.0f : value;
 }
 
-DEVICE float transformed(const Row& row, int image, int item, float value) {
-  const Pack& rule = row.pack;
-  const bool upright = row.decode.box_shape == Shape::UPRIGHT;
+DEVICE float transformed(const JobRecord& job, int image, int item, float value) {
+  const PackRecord& rule = job.pack;
+  const bool upright = job.decode.box_shape == Shape::UPRIGHT;
   const int axis = item % 2;
   if (rule.clip_to_unit) value = held(value, 1.0f);
   if (rule.output_transform.address) {
@@ -27,19 +27,19 @@ DEVICE float transformed(const Row& row, int image, int item, float value) {
 }
 
 // Decoding again costs less than carrying every candidate's box through the sorts.
-DEVICE void write_box(const Row& row, const Column& column, i64 offset, const Survivor& survivor) {
-  const Site& site = *survivor.site;
-  const Row& level_row = row.levels == 1 ? row : *site.row;
-  const Decoded box = decode<true>(level_row, site, survivor.pair, image_info(row.decode, site.image));
+DEVICE void write_box(const JobRecord& job, const ColumnRecord& column, i64 offset, const Survivor& survivor) {
+  const RowRange& range = *survivor.range;
+  const JobRecord& level_job = job.levels == 1 ? job : *range.job;
+  const Decoded box = decode<true>(level_job, range, survivor.pair, image_info(job.decode, range.image));
 #pragma unroll
   for (int item = 0; item < 4; ++item) {
-    write_float(column, offset + item, transformed(row, site.image, item, box.output[item]));
+    write_float(column, offset + item, transformed(job, range.image, item, box.output[item]));
   }
   if (column.width == 5) write_float(column, offset + 4, box.output[4]);
 }
 
-DEVICE void copy_items(const Column& column, i64 offset, const View& source, const Survivor& survivor) {
-  const i64 first = offset_of(source, survivor.site->image, survivor.pair.row), step = source.item_stride;
+DEVICE void copy_items(const ColumnRecord& column, i64 offset, const ViewRecord& source, const Survivor& survivor) {
+  const i64 first = offset_of(source, survivor.range->image, survivor.pair.row), step = source.item_stride;
   if (column.dtype != DType::FLOAT32) {
     for (int i = 0; i < column.width; ++i) write_integer(column, offset + i, read_integer(source, first + i * step));
     return;
@@ -58,29 +58,29 @@ DEVICE void copy_items(const Column& column, i64 offset, const View& source, con
   }
 }
 
-DEVICE void write_survivor(const Row& row, i64 place, const Survivor& survivor) {
-  for (int index = 0; index < row.pack.column_count; ++index) {
-    const Column column = row.pack.columns[index];
+DEVICE void write_survivor(const JobRecord& job, i64 place, const Survivor& survivor) {
+  for (int index = 0; index < job.pack.column_count; ++index) {
+    const ColumnRecord column = job.pack.columns[index];
     const i64 offset = place * column.row_stride;
     if (column.field == Field::SCORE) {
-      write_float(column, offset, row.pack.sigmoid ? sigmoid(survivor.score) : survivor.score);
+      write_float(column, offset, job.pack.sigmoid ? sigmoid(survivor.score) : survivor.score);
     } else if (column.field == Field::BOX) {
-      write_box(row, column, offset, survivor);
+      write_box(job, column, offset, survivor);
     } else if (column.field == Field::ROW) {
       write_integer(column, offset, survivor.pair.row);
     } else if (column.field == Field::CLASS) {
       write_integer(column, offset, survivor.pair.class_index + column.shift);
     } else if (column.field == Field::IMAGE) {
-      write_integer(column, offset, survivor.site->image);
+      write_integer(column, offset, survivor.range->image);
     } else if (column.field == Field::LABEL || column.field == Field::EXTRAS) {
-      copy_items(column, offset, column.field == Field::LABEL ? row.suppress.labels : row.pack.extras, survivor);
+      copy_items(column, offset, column.field == Field::LABEL ? job.suppress.labels : job.pack.extras, survivor);
     }
   }
 }
 
-DEVICE void write_padding(const Row& row, i64 place) {
-  for (int index = 0; index < row.pack.column_count; ++index) {
-    const Column column = row.pack.columns[index];
+DEVICE void write_padding(const JobRecord& job, i64 place) {
+  for (int index = 0; index < job.pack.column_count; ++index) {
+    const ColumnRecord column = job.pack.columns[index];
     if (column.field >= Field::COUNT) continue;
     for (int item = 0; item < column.width; ++item)
       write_integer(column, place * column.row_stride + item, column.fill);

@@ -26,34 +26,34 @@ struct Numbers {
   bool has_variances;
 };
 
-DEVICE ImageInfo image_info(const Decode& rule, int index) {
+DEVICE ImageInfo image_info(const DecodeRecord& rule, int index) {
   if (rule.clip == Clip::NONE) return {1.0f, 1.0f, 1.0f};
   const float scale = rule.clip == Clip::EXACT ? 1.0f : read_item(rule.image_info, index, 2);
   return {read_item(rule.image_info, index, 0), read_item(rule.image_info, index, 1), scale};
 }
 
-DEVICE i64 offset_of(const View& view, const Site& site, Pair pair, int item) {
-  return offset_of(view, site.image, site.first_row + pair.row, pair.class_index) + i64(item) * view.item_stride;
+DEVICE i64 offset_of(const ViewRecord& view, const RowRange& range, Pair pair, int item) {
+  return offset_of(view, range.image, range.first_row + pair.row, pair.class_index) + i64(item) * view.item_stride;
 }
 
-DEVICE Rectangle read_four(const View& view, const Site& site, Pair pair) {
+DEVICE Rectangle read_four(const ViewRecord& view, const RowRange& range, Pair pair) {
   if (!view.address) return {};
-  const i64 first = offset_of(view, site, pair, 0), step = view.item_stride;
+  const i64 first = offset_of(view, range, pair, 0), step = view.item_stride;
   const i64 offsets[] = {first, first + step, first + 2 * step, first + 3 * step};
   float values[4];
   read_floats(view, offsets, values);
   return {values[0], values[1], values[2], values[3]};
 }
 
-DEVICE Numbers read_numbers(const Row& row, const Site& site, Pair pair) {
-  const Level& level = row.level;
-  Numbers numbers{read_four(level.boxes, site, pair), read_four(level.anchors, site, pair),
-                  read_four(level.variances, site, pair), level.variances.address != nullptr};
+DEVICE Numbers read_numbers(const JobRecord& job, const RowRange& range, Pair pair) {
+  const LevelRecord& level = job.level;
+  Numbers numbers{read_four(level.boxes, range, pair), read_four(level.anchors, range, pair),
+                  read_four(level.variances, range, pair), level.variances.address != nullptr};
   if (level.grid_width) {
     const float x = float(u32(pair.row) % u32(level.grid_width)) * level.grid_stride_x;
     const float y = float(u32(pair.row) / u32(level.grid_width)) * level.grid_stride_y;
     numbers.anchor.x1 += x, numbers.anchor.y1 += y;
-    if (row.decode.box_shape == Shape::UPRIGHT) numbers.anchor.x2 += x, numbers.anchor.y2 += y;
+    if (job.decode.box_shape == Shape::UPRIGHT) numbers.anchor.x2 += x, numbers.anchor.y2 += y;
   }
   return numbers;
 }
@@ -73,7 +73,7 @@ DEVICE Rectangle corners(Centred box, float pixel) {
   return {box.x - box.w * 0.5f, box.y - box.h * 0.5f, (box.x + box.w * 0.5f) - pixel, (box.y + box.h * 0.5f) - pixel};
 }
 
-DEVICE Centred apply_deltas(const Decode& rule, const Numbers& numbers, ImageInfo info) {
+DEVICE Centred apply_deltas(const DecodeRecord& rule, const Numbers& numbers, ImageInfo info) {
   Centred anchor = as_centred(numbers.anchor), delta = as_centred(numbers.box);
   if (numbers.has_variances) {
     const Centred variance = as_centred(numbers.variance);
@@ -94,7 +94,7 @@ DEVICE Centred apply_deltas(const Decode& rule, const Numbers& numbers, ImageInf
           exponential(delta.h) * anchor.h};
 }
 
-DEVICE Rectangle clipped(const Decode& rule, Rectangle box, ImageInfo info) {
+DEVICE Rectangle clipped(const DecodeRecord& rule, Rectangle box, ImageInfo info) {
   float width = info.width, height = info.height;
   if (rule.clip == Clip::TRUNCATED) {
     width = floorf(width), height = floorf(height);
@@ -106,15 +106,15 @@ DEVICE Rectangle clipped(const Decode& rule, Rectangle box, ImageInfo info) {
           clamp(box.y2, 0.0f, bottom)};
 }
 
-DEVICE bool passes_filter(const Decode& rule, Centred box, ImageInfo info) {
+DEVICE bool passes_filter(const DecodeRecord& rule, Centred box, ImageInfo info) {
   if (rule.clip != Clip::TRUNCATED) return box.w >= rule.min_size && box.h >= rule.min_size;
   const float least = rule.min_size * info.scale;
   return box.w >= least && box.h >= least && box.x < info.width && box.y < info.height;
 }
 
-DEVICE Decoded decode_upright(const Row& row, const Site& site, Pair pair, ImageInfo info) {
-  const Decode& rule = row.decode;
-  const Numbers numbers = read_numbers(row, site, pair);
+DEVICE Decoded decode_upright(const JobRecord& job, const RowRange& range, Pair pair, ImageInfo info) {
+  const DecodeRecord& rule = job.decode;
+  const Numbers numbers = read_numbers(job, range, pair);
   Rectangle box = numbers.box;
   if (rule.coding == Coding::CENTRE_SIZE) {
     box = corners(as_centred(box), 0.0f);
@@ -134,26 +134,26 @@ DEVICE Decoded decode_upright(const Row& row, const Site& site, Pair pair, Image
           {used.x1, used.y1, used.x2, used.y2, w * h, 0.0f}};
 }
 
-DEVICE Centred clipped_as_upright(const Decode& rule, Centred box, ImageInfo info) {
+DEVICE Centred clipped_as_upright(const DecodeRecord& rule, Centred box, ImageInfo info) {
   const float reach_x = (box.w - rule.pixel) * 0.5f, reach_y = (box.h - rule.pixel) * 0.5f;
   const Rectangle cut = clipped(rule, {box.x - reach_x, box.y - reach_y, box.x + reach_x, box.y + reach_y}, info);
   return {(cut.x1 + cut.x2) * 0.5f, (cut.y1 + cut.y2) * 0.5f, (cut.x2 - cut.x1) + rule.pixel,
           (cut.y2 - cut.y1) + rule.pixel};
 }
 
-DEVICE Decoded decode_rotated(const Row& row, const Site& site, Pair pair, ImageInfo info) {
-  const Decode& rule = row.decode;
-  const View &boxes = row.level.boxes, &anchors = row.level.anchors;
-  Numbers numbers = read_numbers(row, site, pair);
+DEVICE Decoded decode_rotated(const JobRecord& job, const RowRange& range, Pair pair, ImageInfo info) {
+  const DecodeRecord& rule = job.decode;
+  const ViewRecord &boxes = job.level.boxes, &anchors = job.level.anchors;
+  Numbers numbers = read_numbers(job, range, pair);
   numbers.has_variances = false;
   Centred box = as_centred(numbers.box);
   float angle =
-      rule.coding == Coding::ANGLE_APART ? numbers.anchor.x1 : read_float(boxes, offset_of(boxes, site, pair, 4));
+      rule.coding == Coding::ANGLE_APART ? numbers.anchor.x1 : read_float(boxes, offset_of(boxes, range, pair, 4));
   Direction unit;
   bool finite;
   if (rule.box_shape == Shape::TURNED_CORNERS) {
     const Rectangle given = numbers.box;
-    const float sin = angle, cos = read_float(boxes, offset_of(boxes, site, pair, 5));
+    const float sin = angle, cos = read_float(boxes, offset_of(boxes, range, pair, 5));
     const float length = sqrtf(sin * sin + cos * cos);
     unit = length > 0.0f ? Direction{-sin / length, cos / length} : Direction{0.0f, 1.0f};
     box = {(given.x1 + given.x2) * 0.5f, (given.y1 + given.y2) * 0.5f, (given.x2 - given.x1) * length,
@@ -163,7 +163,7 @@ DEVICE Decoded decode_rotated(const Row& row, const Site& site, Pair pair, Image
   } else {
     if (rule.coding == Coding::DELTAS) {
       box = apply_deltas(rule, numbers, info);
-      angle = read_float(anchors, offset_of(anchors, site, pair, 4)) + angle * DEGREES_PER_RADIAN;
+      angle = read_float(anchors, offset_of(anchors, range, pair, 4)) + angle * DEGREES_PER_RADIAN;
       const float period = rule.angle_high - rule.angle_low;
       angle = angle < rule.angle_low ? angle + period : angle > rule.angle_high ? angle - period : angle;
     }
@@ -179,8 +179,8 @@ DEVICE Decoded decode_rotated(const Row& row, const Site& site, Pair pair, Image
 
 // GENERAL kernels serve every shape, metric and method. The plain ones are spared that code and its registers.
 template <bool GENERAL>
-DEVICE Decoded decode(const Row& row, const Site& site, Pair pair, ImageInfo info) {
-  if (!row.level.boxes.address) return {true, {}, {}};
-  if (GENERAL && row.decode.box_shape != Shape::UPRIGHT) return decode_rotated(row, site, pair, info);
-  return decode_upright(row, site, pair, info);
+DEVICE Decoded decode(const JobRecord& job, const RowRange& range, Pair pair, ImageInfo info) {
+  if (!job.level.boxes.address) return {true, {}, {}};
+  if (GENERAL && job.decode.box_shape != Shape::UPRIGHT) return decode_rotated(job, range, pair, info);
+  return decode_upright(job, range, pair, info);
 }

@@ -6,8 +6,8 @@
 // How many of a group's candidates take part.
 DEVICE int ranks_of(const Group& group) { return min(group.candidates, group.top_k); }
 
-DEVICE void count_selected(const Group& group, const Row& row) {
-  if (thread_index() == 0 && row.image_limit > 0) atomicAdd(&group.image->selected, ranks_of(group));
+DEVICE void count_selected(const Group& group, const JobRecord& job) {
+  if (thread_index() == 0 && job.image_limit > 0) atomicAdd(&group.image->selected, ranks_of(group));
 }
 
 struct alignas(8) Verdicts {
@@ -45,35 +45,35 @@ DEVICE bool settle_tile(bool open, u32 (&rivals)[TILE / WARP], Test suppressed_b
 
 // Returns whether a kept box is within its class's limit.
 template <int TILE>
-DEVICE bool within_class_limit(const Group& group, const Row& row, bool kept, Key key, int place) {
+DEVICE bool within_class_limit(const Group& group, const JobRecord& job, bool kept, Key key, int place) {
   __shared__ int kept_classes[TILE];
-  const int class_index = kept ? pair_of(row, group.site, key).class_index : 0;
+  const int class_index = kept ? pair_of(job, group.range, key).class_index : 0;
   if (kept) kept_classes[place] = class_index;
   int earlier = group.class_counts[class_index];
   __syncthreads();
   if (!kept) return false;
   atomicAdd(&group.class_counts[class_index], 1);
   for (int other = 0; other < place; ++other) earlier += kept_classes[other] == class_index;
-  return earlier < row.class_limit;
+  return earlier < job.class_limit;
 }
 
 // Appends the tile's survivors to their image's list. Returns where this thread's box goes in the group's kept
 // list, or -1 if nowhere.
 template <int TILE>
-DEVICE int admit_tile(const Group& group, const Row& row, bool kept, Key key, int rank, Progress& progress) {
+DEVICE int admit_tile(const Group& group, const JobRecord& job, bool kept, Key key, int rank, Progress& progress) {
   __shared__ int list_start;
   const Sum<int> keeping = block_count<TILE>(kept);
   if (keeping.total == 0) return -1;
-  const bool admitted = group.class_counts ? within_class_limit<TILE>(group, row, kept, key, keeping.before) : kept;
+  const bool admitted = group.class_counts ? within_class_limit<TILE>(group, job, kept, key, keeping.before) : kept;
   const Sum<int> admitting = group.class_counts ? block_count<TILE>(admitted) : keeping;
   const int taken = min(admitting.total, group.limit - progress.admitted), slot = progress.kept + keeping.before;
-  Image& image = *group.image;
+  ImageState& image = *group.image;
   if (thread_index() == 0) list_start = atomicAdd(&image.survivors, taken);
   __syncthreads();
   if (admitted && admitting.before < taken) {
     image.keys[list_start + admitting.before] = key;
-    if (row.pack.placement == Placement::AT_RANK) image.ranks[list_start + admitting.before] = rank;
+    if (job.pack.placement == Placement::AT_RANK) image.ranks[list_start + admitting.before] = rank;
   }
   progress = {progress.kept + keeping.total, progress.admitted + taken};
-  return kept && slot < group.kept_slots && row.suppress.method == Method::GREEDY ? slot : -1;
+  return kept && slot < group.kept_slots && job.suppress.method == Method::GREEDY ? slot : -1;
 }

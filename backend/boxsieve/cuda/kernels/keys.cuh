@@ -18,14 +18,14 @@ DEVICE Key make_key(float score, int tie) {
 DEVICE float score_of(Key key) { return __uint_as_float(flip_order(u32(key >> 32))); }
 DEVICE int tie_of(Key key) { return int(u32(key)); }
 
-DEVICE int make_tie(const Row& row, const Site& site, Pair pair) {
-  if (row.select.ties_by_class) return site.first_tie + pair.class_index * row.level.rows + pair.row;
-  return site.first_tie + pair.row * row.level.classes + pair.class_index;
+DEVICE int make_tie(const JobRecord& job, const RowRange& range, Pair pair) {
+  if (job.select.ties_by_class) return range.first_tie + pair.class_index * job.level.rows + pair.row;
+  return range.first_tie + pair.row * job.level.classes + pair.class_index;
 }
 
-DEVICE Pair pair_of(const Row& row, const Site& site, Key key) {
-  const bool by_class = row.select.ties_by_class;
-  const u32 index = tie_of(key) - site.first_tie, inner_size = by_class ? row.level.rows : row.level.classes;
+DEVICE Pair pair_of(const JobRecord& job, const RowRange& range, Key key) {
+  const bool by_class = job.select.ties_by_class;
+  const u32 index = tie_of(key) - range.first_tie, inner_size = by_class ? job.level.rows : job.level.classes;
   const int outer = index / inner_size, inner = index % inner_size;
   return by_class ? Pair{inner, outer} : Pair{outer, inner};
 }

@@ -19,30 +19,30 @@ DEVICE Gaussian gaussian_of(Frame box) {
 }
 
 // The lowest that the IoU bound gets.
-DEVICE float lowest_bound(const Suppress& rule) {
+DEVICE float lowest_bound(const SuppressRecord& rule) {
   return rule.eta < 1.0f ? minimum(rule.bound, 0.5f * rule.eta) : rule.bound;
 }
 
-// Upright boxes that have a share t of the longer side in common still meet when each gives up t / 2 of its size at
-// either end; a little less leaves room for rounding. The argument fails for a bound below 0 and for sizes near 0 or
+// Upright boxes that have a share t of the longer side in common still intersect when each gives up t / 2 of its size
+// at either end; a little less leaves room for rounding. The argument fails for a bound below 0 and for sizes near 0 or
 // overflow, and such boxes reach everywhere. So does a Gaussian that is tiny, huge or very thin.
 template <bool GENERAL>
-DEVICE Rectangle reach_of(const Row& row, const Box& box) {
+DEVICE Rectangle reach_of(const JobRecord& job, const Box& box) {
   const Rectangle everywhere{-infinity(), -infinity(), infinity(), infinity()};
-  if (!(lowest_bound(row.suppress) >= 0.0f)) return everywhere;
-  if (GENERAL && row.suppress.metric == Metric::ROTATED_IOU) {
+  if (!(lowest_bound(job.suppress) >= 0.0f)) return everywhere;
+  if (GENERAL && job.suppress.metric == Metric::ROTATED_IOU) {
     return rotated_area(box) > 0.0f && rotated_area(box) < 1e30f ? bounds_of(frame_of(box)) : everywhere;
   }
-  if (GENERAL && row.suppress.metric == Metric::PROB_IOU) {
+  if (GENERAL && job.suppress.metric == Metric::PROB_IOU) {
     const Gaussian spread = gaussian_of(frame_of(box));
-    const float trace = spread.xx + spread.yy, determinant = spread.determinant, deviations = row.suppress.skip_bound;
+    const float trace = spread.xx + spread.yy, determinant = spread.determinant, deviations = job.suppress.skip_bound;
     if (!(determinant > 1e-4f && determinant < 1e18f && trace * trace < determinant * 1e4f)) return everywhere;
     return about_centre(frame_of(box), sqrtf(spread.xx) * deviations, sqrtf(spread.yy) * deviations);
   }
   const Rectangle given = corners_of(box);
-  const float pixel = row.decode.pixel, w = (given.x2 - given.x1) + pixel, h = (given.y2 - given.y1) + pixel;
+  const float pixel = job.decode.pixel, w = (given.x2 - given.x1) + pixel, h = (given.y2 - given.y1) + pixel;
   if (!(w > 1e-10f && h > 1e-10f && w < 1e15f && h < 1e15f)) return everywhere;
-  const float share = row.suppress.skip_bound * 0.49f, beyond = pixel * 1.001f;
+  const float share = job.suppress.skip_bound * 0.49f, beyond = pixel * 1.001f;
   return {given.x1 + w * share, given.y1 + h * share, given.x2 + (beyond - w * share), given.y2 + (beyond - h * share)};
 }
 
@@ -69,19 +69,19 @@ inline __device__ __noinline__ float rotated_prob_iou(Frame first, Frame second)
   return 1.0f - sqrtf((1.0f - coefficient) + epsilon);
 }
 
-// A row's rules for comparing two boxes, small enough for registers.
+// A job's rules for comparing two boxes, small enough for registers.
 template <bool GENERAL>
-struct Overlap {
+struct OverlapRule {
   float pixel, min_gap, bound;
   bool nan_suppresses;
   Metric metric;
 
-  DEVICE explicit Overlap(const Row& row)
-      : pixel(row.decode.pixel),
-        min_gap(row.suppress.min_gap),
-        bound(row.suppress.bound),
-        nan_suppresses(row.suppress.nan_suppresses),
-        metric(row.suppress.metric) {}
+  DEVICE explicit OverlapRule(const JobRecord& job)
+      : pixel(job.decode.pixel),
+        min_gap(job.suppress.min_gap),
+        bound(job.suppress.bound),
+        nan_suppresses(job.suppress.nan_suppresses),
+        metric(job.suppress.metric) {}
 
   // A rotated pair that cannot exceed `ignored` gets some value up to that.
   DEVICE float measure(const Box& kept, const Box& other, float ignored) const {

@@ -29,7 +29,7 @@ DEVICE void visit_kept(const Group& group, int kept, Box* tile, const Box& box, 
 }
 
 template <bool GENERAL>
-DEVICE bool keep_together(const Group& group, Overlap<GENERAL> overlap, int kept, Box* tile, const Box& box,
+DEVICE bool keep_together(const Group& group, OverlapRule<GENERAL> overlap, int kept, Box* tile, const Box& box,
                           bool open) {
   visit_kept(group, kept, tile, box, open, [&](const Box& other) { return open = !overlap.suppresses(other, box); });
   tile[thread_index()] = box;
@@ -42,12 +42,12 @@ DEVICE bool keep_together(const Group& group, Overlap<GENERAL> overlap, int kept
   return settle_tile<NARROW_THREADS>(open, rivals, [&](int other) { return overlap.suppresses(tile[other], box); });
 }
 
-// While each kept box lowers the bound, boxes are kept one at a time. A candidate meets all kept boxes with the
-// bound of its own turn, so it carries its highest IoU so far.
+// While each kept box lowers the bound, boxes are kept one at a time. A candidate is tested against all kept boxes with
+// the bound of its own turn, so it carries its highest IoU so far.
 template <bool GENERAL>
-DEVICE bool keep_in_turn(const Group& group, const Row& row, Overlap<GENERAL>& overlap, int kept, Box* tile,
+DEVICE bool keep_in_turn(const Group& group, const JobRecord& job, OverlapRule<GENERAL>& overlap, int kept, Box* tile,
                          const Box& box, bool open) {
-  const float ignored = lowest_bound(row.suppress);
+  const float ignored = lowest_bound(job.suppress);
   float highest = -infinity();
   const auto note = [&](const Box& other) {
     const float value = overlap.measure(other, box, ignored);
@@ -61,8 +61,8 @@ DEVICE bool keep_in_turn(const Group& group, const Row& row, Overlap<GENERAL>& o
     const int next = block_min<NARROW_THREADS>(open ? thread_index() : NARROW_THREADS);
     if (next == NARROW_THREADS) return is_kept;
     if (next == thread_index()) is_kept = true, open = false;
-    if (open && meet(box.reach, tile[next].reach)) note(tile[next]);
-    if (overlap.bound > 0.5f) overlap.bound *= row.suppress.eta;
+    if (open && intersect(box.reach, tile[next].reach)) note(tile[next]);
+    if (overlap.bound > 0.5f) overlap.bound *= job.suppress.eta;
   }
 }
 
@@ -73,11 +73,11 @@ DEVICE void suppress_group(const Work& work) {
   copy_together(&group, work.groups + blockIdx.x);
   __syncthreads();
   if (group.route != Route::NARROW || group.candidates == 0) return;
-  const Row& row = shared_row(group.site.row);
-  count_selected(group, row);
+  const JobRecord& job = shared_job(group.range.job);
+  count_selected(group, job);
 
   const int ranks = ranks_of(group);
-  Overlap<GENERAL> overlap(row);
+  OverlapRule<GENERAL> overlap(job);
   Progress progress{0, 0};
   SortedRun run{nullptr, 0};
   for (int first = 0; first < ranks && progress.admitted < group.limit;) {
@@ -88,13 +88,13 @@ DEVICE void suppress_group(const Work& work) {
     const int count = min(min(run.count, ranks - first), NARROW_THREADS);
     const Key key = thread_index() < count ? run.keys[thread_index()] : NO_KEY;
     Box box{no_reach(), {}, 0};
-    bool kept = key != NO_KEY && load_box<GENERAL>(row, group.site, key, box);
-    if (row.suppress.method == Method::GREEDY) {
-      const bool bound_moves = row.suppress.eta < 1.0f && overlap.bound > 0.5f;
-      kept = bound_moves ? keep_in_turn(group, row, overlap, progress.kept, tile, box, kept)
+    bool kept = key != NO_KEY && load_box<GENERAL>(job, group.range, key, box);
+    if (job.suppress.method == Method::GREEDY) {
+      const bool bound_moves = job.suppress.eta < 1.0f && overlap.bound > 0.5f;
+      kept = bound_moves ? keep_in_turn(group, job, overlap, progress.kept, tile, box, kept)
                          : keep_together(group, overlap, progress.kept, tile, box, kept);
     }
-    const int slot = admit_tile<NARROW_THREADS>(group, row, kept, key, first + thread_index(), progress);
+    const int slot = admit_tile<NARROW_THREADS>(group, job, kept, key, first + thread_index(), progress);
     if (slot >= 0) group.kept[slot] = box;
     __syncthreads();
     first += count;

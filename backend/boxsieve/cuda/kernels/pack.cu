@@ -6,74 +6,74 @@
 
 constexpr int PACK_THREADS = PACK_TILE;
 
-DEVICE bool is_soft(const Row& row) {
-  return row.suppress.method == Method::SOFT_LINEAR || row.suppress.method == Method::SOFT_GAUSSIAN;
+DEVICE bool is_soft(const JobRecord& job) {
+  return job.suppress.method == Method::SOFT_LINEAR || job.suppress.method == Method::SOFT_GAUSSIAN;
 }
 
-DEVICE int survivor_count(const Image& image) { return min(image.survivors, image.limit); }
-DEVICE int counted_rows(const Row& row, const Image& image) {
-  return max(survivor_count(image), int(row.pack.placeholder));
+DEVICE int survivor_count(const ImageState& image) { return min(image.survivors, image.limit); }
+DEVICE int counted_rows(const JobRecord& job, const ImageState& image) {
+  return max(survivor_count(image), int(job.pack.placeholder));
 }
 
 // The order of the output, over the survivors up to `last`. By class, a key is rearranged to (class, score, row).
 // Under soft-NMS the "row" is a pick number, and sets the order without the score.
 struct OutputOrder {
-  const Row& row;
-  const Site& site;
+  const JobRecord& job;
+  const RowRange& range;
   bool by_class;
   Key last;
 
   DEVICE Key operator()(Key key) const {
     if (!by_class) return key;
     if (key > last) return NO_KEY;
-    const Pair pair = pair_of(row, site, key);
-    return (Key(pair.class_index) << 32 | (is_soft(row) ? 0 : key >> 32)) * row.level.rows + pair.row;
+    const Pair pair = pair_of(job, range, key);
+    return (Key(pair.class_index) << 32 | (is_soft(job) ? 0 : key >> 32)) * job.level.rows + pair.row;
   }
 
   DEVICE Key original(Key key) const {
     if (!by_class) return key;
-    const Key class_and_score = key / row.level.rows;
-    const Pair pair{int(key - class_and_score * row.level.rows), int(class_and_score >> 32)};
-    return class_and_score << 32 | u32(make_tie(row, site, pair));
+    const Key class_and_score = key / job.level.rows;
+    const Pair pair{int(key - class_and_score * job.level.rows), int(class_and_score >> 32)};
+    return class_and_score << 32 | u32(make_tie(job, range, pair));
   }
 };
 
-DEVICE SortedRun sort_survivors(const Image& image, int count, const OutputOrder& order, int first, int wanted) {
+DEVICE SortedRun sort_survivors(const ImageState& image, int count, const OutputOrder& order, int first, int wanted) {
   const KeyList<OutputOrder> list{image.keys, image.survivors, order.by_class ? count : image.survivors, order};
   return sort_ranks<PACK_THREADS, 2 * PACK_TILE>(list, first, wanted);
 }
 
-DEVICE Survivor survivor_of(const Row& row, const Image& image, Key key) {
+DEVICE Survivor survivor_of(const JobRecord& job, const ImageState& image, Key key) {
   const Segment* segment = image.segments;
-  for (int level = 1; level < row.levels; ++level) segment += tie_of(key) >= image.segments[level].site.first_tie;
-  const Pair pair = pair_of(row.levels == 1 ? row : *segment->site.row, segment->site, key);
-  if (!is_soft(row)) return {&segment->site, pair, score_of(key)};
+  for (int level = 1; level < job.levels; ++level) segment += tie_of(key) >= image.segments[level].range.first_tie;
+  const Pair pair = pair_of(job.levels == 1 ? job : *segment->range.job, segment->range, key);
+  if (!is_soft(job)) return {&segment->range, pair, score_of(key)};
   const Pick pick = segment->groups[pair.class_index].picks[pair.row];
-  return {&segment->site, {pick.row, pair.class_index}, pick.score};
+  return {&segment->range, {pick.row, pair.class_index}, pick.score};
 }
 
-DEVICE bool has_field(const Row& row, Field field) {
+DEVICE bool has_field(const JobRecord& job, Field field) {
   bool found = false;
-  for (int index = 0; index < row.pack.column_count; ++index) found |= row.pack.columns[index].field == field;
+  for (int index = 0; index < job.pack.column_count; ++index) found |= job.pack.columns[index].field == field;
   return found;
 }
 
 // The output rows of the job's earlier images, and of all its images.
-DEVICE Sum<i64> rows_of_job(const Row& row, const Image* first_image, int number) {
+DEVICE Sum<i64> rows_of_job(const JobRecord& job, const ImageState* first_image, int number) {
   i64 before = 0, total = 0;
-  for (int other = thread_index(); other < row.images; other += PACK_THREADS) {
-    const int rows = counted_rows(row, first_image[other]);
+  for (int other = thread_index(); other < job.images; other += PACK_THREADS) {
+    const int rows = counted_rows(job, first_image[other]);
     before += other < number ? rows : 0, total += rows;
   }
   return {block_sum<PACK_THREADS>(before).total, block_sum<PACK_THREADS>(total).total};
 }
 
-DEVICE void write_counts(const Row& row, const Image& image, Key last, i64 total) {
-  for (int index = 0; index < row.pack.column_count; ++index) {
-    const Column& column = row.pack.columns[index];
+DEVICE void write_counts(const JobRecord& job, const ImageState& image, Key last, i64 total) {
+  for (int index = 0; index < job.pack.column_count; ++index) {
+    const ColumnRecord& column = job.pack.columns[index];
     const i64 offset = i64(image.number) * column.row_stride;
     if (column.field == Field::COUNT && thread_index() == 0) {
-      write_integer(column, offset, counted_rows(row, image));
+      write_integer(column, offset, counted_rows(job, image));
     } else if (column.field == Field::TOTAL && thread_index() == 0 && image.number == 0) {
       write_integer(column, 0, total);
     } else if (column.field == Field::CLASS_COUNTS) {
@@ -81,43 +81,43 @@ DEVICE void write_counts(const Row& row, const Image& image, Key last, i64 total
       __syncthreads();
       for (int i = thread_index(); i < image.survivors; i += PACK_THREADS) {
         const Key key = image.keys[i];
-        if (key <= last) add_one(column, offset + survivor_of(row, image, key).pair.class_index + column.shift);
+        if (key <= last) add_one(column, offset + survivor_of(job, image, key).pair.class_index + column.shift);
       }
     }
   }
 }
 
 // Which survivor sits at this rank, or `count` if none does.
-DEVICE int survivor_at_rank(const Image& image, int count, int rank) {
+DEVICE int survivor_at_rank(const ImageState& image, int count, int rank) {
   const int index = count_below(image.ranks, count, rank);
   return index < count && image.ranks[index] == rank ? index : count;
 }
 
 extern "C" __global__ void __launch_bounds__(PACK_THREADS, 1) pack_outputs(const Work work) {
-  const Image image = work.images[blockIdx.x];
-  const Row& row = shared_row(image.row);
-  const Placement placement = row.pack.placement;
-  const int count = survivor_count(image), counted = counted_rows(row, image);
-  const int rows = placement == Placement::TRIMMED ? counted : row.pack.capacity, first_row = blockIdx.y * PACK_TILE;
+  const ImageState image = work.images[blockIdx.x];
+  const JobRecord& job = shared_job(image.job);
+  const Placement placement = job.pack.placement;
+  const int count = survivor_count(image), counted = counted_rows(job, image);
+  const int rows = placement == Placement::TRIMMED ? counted : job.pack.capacity, first_row = blockIdx.y * PACK_TILE;
   if (first_row > 0 && first_row >= rows) return;
 
   const bool end_to_end = placement == Placement::PACKED || placement == Placement::TRIMMED;
-  const i64 padded_start = i64(image.number) * row.pack.capacity;
-  Sum<i64> job{0, 0};
-  if (end_to_end || has_field(row, Field::TOTAL))
-    job = rows_of_job(row, work.images + blockIdx.x - image.number, image.number);
+  const i64 padded_start = i64(image.number) * job.pack.capacity;
+  Sum<i64> job_rows{0, 0};
+  if (end_to_end || has_field(job, Field::TOTAL))
+    job_rows = rows_of_job(job, work.images + blockIdx.x - image.number, image.number);
 
-  const Site site = image.segments->site;
-  const bool by_class = row.pack.by_class && (row.level.classes > 1 || is_soft(row));
-  const bool one_group = row.levels == 1 && (!image.segments->split || row.level.classes == 1);
-  const bool in_order = one_group && !by_class && !is_soft(row);
+  const RowRange range = image.segments->range;
+  const bool by_class = job.pack.by_class && (job.level.classes > 1 || is_soft(job));
+  const bool one_group = job.levels == 1 && (!image.segments->split || job.level.classes == 1);
+  const bool in_order = one_group && !by_class && !is_soft(job);
   Key last = NO_KEY - 1;
-  if (image.survivors > count && first_row < max(count, 1) && (by_class || has_field(row, Field::CLASS_COUNTS))) {
-    last = count ? sort_survivors(image, count, {row, site, false, last}, count - 1, 1).keys[0] : 0;
+  if (image.survivors > count && first_row < max(count, 1) && (by_class || has_field(job, Field::CLASS_COUNTS))) {
+    last = count ? sort_survivors(image, count, {job, range, false, last}, count - 1, 1).keys[0] : 0;
   }
-  if (first_row == 0) write_counts(row, image, last, job.total);
+  if (first_row == 0) write_counts(job, image, last, job_rows.total);
 
-  const OutputOrder order{row, site, by_class, last};
+  const OutputOrder order{job, range, by_class, last};
   for (int first = first_row; first < rows; first += gridDim.y * PACK_TILE) {
     const int own = first + thread_index();
     const int index = placement == Placement::AT_RANK ? survivor_at_rank(image, count, own) : own;
@@ -127,13 +127,13 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS, 1) pack_outputs(const
     if (own >= rows) continue;
     // With images end to end, each image's padding follows all survivors and the padding of earlier images.
     const i64 start = !end_to_end     ? padded_start
-                      : own < counted ? job.before
-                                      : job.total + (padded_start - job.before) - counted;
+                      : own < counted ? job_rows.before
+                                      : job_rows.total + (padded_start - job_rows.before) - counted;
     if (index < count) {
-      write_survivor(row, start + own,
-                     survivor_of(row, image, order.original(keys[in_order ? index : thread_index()])));
+      write_survivor(job, start + own,
+                     survivor_of(job, image, order.original(keys[in_order ? index : thread_index()])));
     } else {
-      write_padding(row, start + own);
+      write_padding(job, start + own);
     }
   }
 }

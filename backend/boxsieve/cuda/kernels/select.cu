@@ -7,28 +7,28 @@
 constexpr int SELECT_THREADS = 256;
 constexpr int SCORES_EACH = SELECT_TILE / SELECT_THREADS;
 
-DEVICE bool classes_are_adjacent(const Row& row, const Site& site) {
-  const i64 class_stride = row.level.scores.class_stride, row_stride = row.level.scores.row_stride;
-  return row.level.classes > 1 && (site.rows == 1 || class_stride * class_stride <= row_stride * row_stride);
+DEVICE bool classes_are_adjacent(const JobRecord& job, const RowRange& range) {
+  const i64 class_stride = job.level.scores.class_stride, row_stride = job.level.scores.row_stride;
+  return job.level.classes > 1 && (range.rows == 1 || class_stride * class_stride <= row_stride * row_stride);
 }
 
-DEVICE float row_weight(const Select& rule, const Site& site, int row) {
-  return rule.row_weights.address ? read_float(rule.row_weights, offset_of(rule.row_weights, site.image, row)) : 1.0f;
+DEVICE float row_weight(const SelectRecord& rule, const RowRange& range, int row) {
+  return rule.row_weights.address ? read_float(rule.row_weights, offset_of(rule.row_weights, range.image, row)) : 1.0f;
 }
 
-DEVICE bool passes_floor(const Select& rule, int class_index, float score) {
+DEVICE bool passes_floor(const SelectRecord& rule, int class_index, float score) {
   return score >= rule.floor && class_index != rule.skipped_class;
 }
 
 // The tests that need another load.
-DEVICE bool passes_lookups(const Select& rule, const Site& site, Pair pair, float score) {
-  const View &floors = rule.class_floors, &gate = rule.row_gate;
+DEVICE bool passes_lookups(const SelectRecord& rule, const RowRange& range, Pair pair, float score) {
+  const ViewRecord &floors = rule.class_floors, &gate = rule.row_gate;
   if (floors.address && !(score >= read_float(floors, offset_of(floors, 0, 0, pair.class_index)))) return false;
-  return !gate.address || read_float(gate, offset_of(gate, site.image, pair.row)) >= 0.0f;
+  return !gate.address || read_float(gate, offset_of(gate, range.image, pair.row)) >= 0.0f;
 }
 
-DEVICE Key candidate_key(const Row& row, const Site& site, Pair pair, float score) {
-  return make_key(row.select.in_row_order ? 0.0f : score, make_tie(row, site, pair));
+DEVICE Key candidate_key(const JobRecord& job, const RowRange& range, Pair pair, float score) {
+  return make_key(job.select.in_row_order ? 0.0f : score, make_tie(job, range, pair));
 }
 
 // Appends the keys that are not NO_KEY. Every lane of a warp must call it.
@@ -61,12 +61,12 @@ DEVICE void append_keys(const Segment& segment, const Key (&keys)[COUNT], const 
   }
 }
 
-DEVICE void select_pairs(const Row& row, const Segment& segment, int first) {
-  const Site& site = segment.site;
-  const Select& rule = row.select;
-  const bool class_inner = classes_are_adjacent(row, site);
-  const u32 length = class_inner ? row.level.classes : site.rows, index = first + thread_index();
-  const u32 lines = class_inner ? site.rows : row.level.classes;
+DEVICE void select_pairs(const JobRecord& job, const Segment& segment, int first) {
+  const RowRange& range = segment.range;
+  const SelectRecord& rule = job.select;
+  const bool class_inner = classes_are_adjacent(job, range);
+  const u32 length = class_inner ? job.level.classes : range.rows, index = first + thread_index();
+  const u32 lines = class_inner ? range.rows : job.level.classes;
   const u32 line_step = SELECT_THREADS / length, step = SELECT_THREADS % length;
   u32 line = index / length, within = index % length;
 
@@ -78,16 +78,16 @@ DEVICE void select_pairs(const Row& row, const Segment& segment, int first) {
     const int held = min(line, lines - 1);  // a thread past the end reads the last line, and ignores it
     in_range |= u32(line < lines) << i;
     pairs[i] = class_inner ? Pair{held, int(within)} : Pair{int(within), held};
-    offsets[i] = offset_of(row.level.scores, site.image, site.first_row + pairs[i].row, pairs[i].class_index);
+    offsets[i] = offset_of(job.level.scores, range.image, range.first_row + pairs[i].row, pairs[i].class_index);
     line += line_step, within += step;
     if (within >= length) within -= length, ++line;
   }
   float scores[SCORES_EACH];
-  read_floats(row.level.scores, offsets, scores);
+  read_floats(job.level.scores, offsets, scores);
   if (rule.row_weights.address) {
     float weights[SCORES_EACH];
 #pragma unroll
-    for (int i = 0; i < SCORES_EACH; ++i) offsets[i] = offset_of(rule.row_weights, site.image, pairs[i].row);
+    for (int i = 0; i < SCORES_EACH; ++i) offsets[i] = offset_of(rule.row_weights, range.image, pairs[i].row);
     read_floats(rule.row_weights, offsets, weights);
 #pragma unroll
     for (int i = 0; i < SCORES_EACH; ++i) scores[i] *= weights[i];
@@ -97,22 +97,22 @@ DEVICE void select_pairs(const Row& row, const Segment& segment, int first) {
 #pragma unroll
   for (int i = 0; i < SCORES_EACH; ++i) {
     const bool passes = (in_range >> i & 1) && passes_floor(rule, pairs[i].class_index, scores[i]) &&
-                        passes_lookups(rule, site, pairs[i], scores[i]);
-    keys[i] = passes ? candidate_key(row, site, pairs[i], scores[i]) : NO_KEY;
+                        passes_lookups(rule, range, pairs[i], scores[i]);
+    keys[i] = passes ? candidate_key(job, range, pairs[i], scores[i]) : NO_KEY;
   }
   append_keys(segment, keys, pairs);
 }
 
 // Several threads share a row, each with a slice of its classes. The first warp then joins the slices.
-DEVICE void select_best_classes(const Row& row, const Segment& segment, int first_row) {
+DEVICE void select_best_classes(const JobRecord& job, const Segment& segment, int first_row) {
   constexpr int SLICES = SELECT_THREADS / SELECT_ROWS;
   __shared__ Key best_of_slice[SLICES][SELECT_ROWS];
-  const Site& site = segment.site;
-  const bool class_inner = classes_are_adjacent(row, site);
+  const RowRange& range = segment.range;
+  const bool class_inner = classes_are_adjacent(job, range);
   const int local_row = class_inner ? thread_index() / SLICES : thread_index() % SELECT_ROWS;
   const int slice = class_inner ? thread_index() % SLICES : thread_index() / SELECT_ROWS;
-  const int own_row = first_row + local_row, classes = own_row < site.rows ? row.level.classes : 0;
-  const float weight = classes ? row_weight(row.select, site, own_row) : 0.0f;
+  const int own_row = first_row + local_row, classes = own_row < range.rows ? job.level.classes : 0;
+  const float weight = classes ? row_weight(job.select, range, own_row) : 0.0f;
 
   Key best = NO_KEY;
   for (int first = slice; first < classes; first += SCORES_EACH * SLICES) {
@@ -121,14 +121,14 @@ DEVICE void select_best_classes(const Row& row, const Segment& segment, int firs
 #pragma unroll
     for (int i = 0; i < SCORES_EACH; ++i) {  // a class that is read twice does no harm
       const int class_index = min(first + i * SLICES, classes - 1);
-      offsets[i] = offset_of(row.level.scores, site.image, site.first_row + own_row, class_index);
+      offsets[i] = offset_of(job.level.scores, range.image, range.first_row + own_row, class_index);
     }
-    read_floats(row.level.scores, offsets, scores);
+    read_floats(job.level.scores, offsets, scores);
 #pragma unroll
     for (int i = 0; i < SCORES_EACH; ++i) {
       const int class_index = min(first + i * SLICES, classes - 1);
       const float score = scores[i] * weight;
-      if (passes_floor(row.select, class_index, score)) best = min(best, make_key(score, class_index));
+      if (passes_floor(job.select, class_index, score)) best = min(best, make_key(score, class_index));
     }
   }
   __syncthreads();
@@ -136,26 +136,26 @@ DEVICE void select_best_classes(const Row& row, const Segment& segment, int firs
   __syncthreads();
   if (warp_index() != 0) return;
 
-  static_assert(SELECT_ROWS == WARP, "a lane per row");
+  static_assert(SELECT_ROWS == WARP, "a lane per job");
   best = NO_KEY;
 #pragma unroll
   for (int other = 0; other < SLICES; ++other) best = min(best, best_of_slice[other][lane_index()]);
   const Pair pairs[] = {{first_row + lane_index(), tie_of(best)}};
-  const bool passes = best != NO_KEY && passes_lookups(row.select, site, pairs[0], score_of(best));
-  const Key keys[] = {passes ? candidate_key(row, site, pairs[0], score_of(best)) : NO_KEY};
+  const bool passes = best != NO_KEY && passes_lookups(job.select, range, pairs[0], score_of(best));
+  const Key keys[] = {passes ? candidate_key(job, range, pairs[0], score_of(best)) : NO_KEY};
   append_keys(segment, keys, pairs);
 }
 
 extern "C" __global__ void __launch_bounds__(SELECT_THREADS, 3) select_candidates(const Work work) {
   const Segment segment = work.segments[blockIdx.x];
-  const Row& row = shared_row(segment.site.row);
-  if (row.select.best_class_only) {
-    for (int tile = blockIdx.y; tile < tiles(segment.site.rows, SELECT_ROWS); tile += gridDim.y) {
-      select_best_classes(row, segment, tile * SELECT_ROWS);
+  const JobRecord& job = shared_job(segment.range.job);
+  if (job.select.best_class_only) {
+    for (int tile = blockIdx.y; tile < tiles(segment.range.rows, SELECT_ROWS); tile += gridDim.y) {
+      select_best_classes(job, segment, tile * SELECT_ROWS);
     }
   } else {
-    for (int tile = blockIdx.y; tile < tiles(segment.site.rows * row.level.classes, SELECT_TILE); tile += gridDim.y) {
-      select_pairs(row, segment, tile * SELECT_TILE);
+    for (int tile = blockIdx.y; tile < tiles(segment.range.rows * job.level.classes, SELECT_TILE); tile += gridDim.y) {
+      select_pairs(job, segment, tile * SELECT_TILE);
     }
   }
 }

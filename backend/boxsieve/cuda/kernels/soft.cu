@@ -27,7 +27,8 @@ struct Offer {
 };
 
 template <bool GENERAL>
-DEVICE float decayed(const Suppress& rule, Overlap<GENERAL> overlap, const Box& pick, const Box& box, float score) {
+DEVICE float decayed(const SuppressRecord& rule, OverlapRule<GENERAL> overlap, const Box& pick, const Box& box,
+                     float score) {
   const float iou = overlap.measure(pick, box, -infinity());
   if (rule.method == Method::SOFT_LINEAR) return iou > rule.bound ? score * (1.0f - iou) : score;
   return iou == 0.0f ? score : score * exponential(-(iou * iou) / rule.sigma);
@@ -41,26 +42,26 @@ DEVICE void suppress_softly(const Work& work) {
   copy_together(&group, work.groups + blockIdx.x);
   __syncthreads();
   if (group.route != Route::SOFT || group.candidates == 0) return;
-  const Row& row = shared_row(group.site.row);
-  count_selected(group, row);
+  const JobRecord& job = shared_job(group.range.job);
+  count_selected(group, job);
 
   Key* const entries = group.keys;
   Offer offer;
   for (int i = thread_index(); i < group.candidates; i += SOFT_THREADS) {
     const Key key = group.keys[i];
     Box box;
-    const bool valid = load_box<GENERAL>(row, group.site, key, box);
-    box.label = pair_of(row, group.site, key).row;  // the group is one class, so the field is free
+    const bool valid = load_box<GENERAL>(job, group.range, key, box);
+    box.label = pair_of(job, group.range, key).row;  // the group is one class, so the field is free
     group.kept[i] = box;
     entries[i] = valid ? make_entry(score_of(key), u32(box.label)) : NO_KEY;
     if (valid) offer.consider(i, score_of(key), u32(box.label));
   }
 
-  const Overlap<GENERAL> overlap(row);
+  const OverlapRule<GENERAL> overlap(job);
   // Scores that are not negative only fall, so picks beyond the limit cannot be among the image's best.
-  const bool may_rise = 0.0f > row.select.floor;
+  const bool may_rise = 0.0f > job.select.floor;
   int picked = 0;
-  for (; picked < row.image_limit || may_rise; ++picked) {
+  for (; picked < job.image_limit || may_rise; ++picked) {
     const Key best = block_min<SOFT_THREADS>(offer.best);
     if (best == NO_KEY) break;
     if (offer.best == best) {
@@ -74,8 +75,8 @@ DEVICE void suppress_softly(const Work& work) {
       const Key entry = entries[i];
       if (entry == NO_KEY) continue;
       const u32 place = u32(entry) == front ? u32(best) : u32(entry);
-      const float score = decayed(row.suppress, overlap, pick, group.kept[i], entry_score(entry));
-      const bool stays = score >= row.suppress.min_score;
+      const float score = decayed(job.suppress, overlap, pick, group.kept[i], entry_score(entry));
+      const bool stays = score >= job.suppress.min_score;
       entries[i] = stays ? make_entry(score, place) : NO_KEY;
       if (stays) offer.consider(i, score, place);
     }
@@ -86,13 +87,11 @@ DEVICE void suppress_softly(const Work& work) {
   __syncthreads();
   for (int i = thread_index(); i < picked; i += SOFT_THREADS) {
     group.image->keys[list_start + i] =
-        make_key(group.picks[i].score, make_tie(row, group.site, {i, group.class_index}));
+        make_key(group.picks[i].score, make_tie(job, group.range, {i, group.class_index}));
   }
 }
 
-extern "C" __global__ void __launch_bounds__(SOFT_THREADS) soft_plain(const Work work) {
-  suppress_softly<false>(work);
-}
+extern "C" __global__ void __launch_bounds__(SOFT_THREADS) soft_plain(const Work work) { suppress_softly<false>(work); }
 
 extern "C" __global__ void __launch_bounds__(SOFT_THREADS) soft_general(const Work work) {
   suppress_softly<true>(work);

@@ -15,28 +15,28 @@ enum class Placement : u8 { PADDED, AT_RANK, PACKED, TRIMMED, EVERY_BOX };
 
 constexpr int MAX_COLUMNS = 6;
 
-struct View {
+struct ViewRecord {
   const void* address;
   i64 image_stride;
   int row_stride, class_stride, item_stride;
   DType dtype;
 };
 
-struct Level {
-  View scores, boxes, anchors, variances;
+struct LevelRecord {
+  ViewRecord scores, boxes, anchors, variances;
   int index, rows, classes, grid_width;
   float grid_stride_x, grid_stride_y;
 };
 
-struct Select {
-  View class_floors, row_weights, row_gate, row_counts;
+struct SelectRecord {
+  ViewRecord class_floors, row_weights, row_gate, row_counts;
   float floor;
   int skipped_class, top_k;
   bool best_class_only, in_row_order, rows_end_to_end, ties_by_class;
 };
 
-struct Decode {
-  View image_info;
+struct DecodeRecord {
+  ViewRecord image_info;
   float weight_x, weight_y, weight_w, weight_h;
   float min_size, angle_to_degrees, angle_low, angle_high, clip_angle, pixel;
   Shape box_shape;
@@ -45,8 +45,8 @@ struct Decode {
   bool rescale, order_corners;
 };
 
-struct Suppress {
-  View labels;
+struct SuppressRecord {
+  ViewRecord labels;
   float bound, skip_bound, min_gap, eta, sigma, min_score;
   Method method;
   Metric metric;
@@ -54,26 +54,26 @@ struct Suppress {
   bool nan_suppresses, truncate_labels;
 };
 
-struct Column {
+struct ColumnRecord {
   void* address;
   Field field;
   DType dtype;
   int row_stride, width, shift, fill;
 };
 
-struct Pack {
-  View extras, output_transform, output_size;
-  Column columns[MAX_COLUMNS];
+struct PackRecord {
+  ViewRecord extras, output_transform, output_size;
+  ColumnRecord columns[MAX_COLUMNS];
   int column_count, capacity;
   Placement placement;
   bool by_class, placeholder, clip_to_unit, sigmoid;
 };
 
-struct Row {
-  Level level;
-  Select select;
-  Decode decode;
-  Suppress suppress;
-  Pack pack;
+struct JobRecord {
+  LevelRecord level;
+  SelectRecord select;
+  DecodeRecord decode;
+  SuppressRecord suppress;
+  PackRecord pack;
   int images, levels, image_limit, class_limit;
 };

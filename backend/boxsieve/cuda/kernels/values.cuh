@@ -33,7 +33,7 @@ DEVICE void read_as(const void* address, const i64 (&offsets)[COUNT], float (&va
 
 // Issues all the loads before it waits for any.
 template <int COUNT>
-DEVICE void read_floats(const View& view, const i64 (&offsets)[COUNT], float (&values)[COUNT]) {
+DEVICE void read_floats(const ViewRecord& view, const i64 (&offsets)[COUNT], float (&values)[COUNT]) {
   if (view.dtype == DType::FLOAT32) return read_as<float>(view.address, offsets, values);
   if (view.dtype == DType::FLOAT16) return read_as<Half>(view.address, offsets, values);
   if (view.dtype == DType::BFLOAT16) return read_as<BFloat16>(view.address, offsets, values);
@@ -50,32 +50,32 @@ inline __device__ __noinline__ float read_converted(const void* address, DType d
   return values[0];
 }
 
-DEVICE float read_float(const View& view, i64 offset) {
+DEVICE float read_float(const ViewRecord& view, i64 offset) {
   if (view.dtype == DType::FLOAT32) return static_cast<const float*>(view.address)[offset];
   return read_converted(view.address, view.dtype, offset);
 }
 
 // Floats are read as float32, held within 2^62 and truncated. NaN gives 0.
-DEVICE i64 read_integer(const View& view, i64 offset) {
+DEVICE i64 read_integer(const ViewRecord& view, i64 offset) {
   if (view.dtype == DType::INT32) return static_cast<const int*>(view.address)[offset];
   if (view.dtype == DType::INT64) return static_cast<const i64*>(view.address)[offset];
   const float value = read_float(view, offset);
   return is_nan(value) ? 0 : i64(clamp(value, -0x1p62f, 0x1p62f));
 }
 
-DEVICE i64 offset_of(const View& view, int image, int row, int class_index = 0) {
+DEVICE i64 offset_of(const ViewRecord& view, int image, int row, int class_index = 0) {
   return image * view.image_stride + i64(row) * view.row_stride + i64(class_index) * view.class_stride;
 }
 
-DEVICE float read_item(const View& view, int image, int item) {
+DEVICE float read_item(const ViewRecord& view, int image, int item) {
   return read_float(view, image * view.image_stride + i64(item) * view.item_stride);
 }
 
-DEVICE void write_float(const Column& column, i64 offset, float value) {
+DEVICE void write_float(const ColumnRecord& column, i64 offset, float value) {
   static_cast<float*>(column.address)[offset] = value;
 }
 
-DEVICE void write_integer(const Column& column, i64 offset, i64 value) {
+DEVICE void write_integer(const ColumnRecord& column, i64 offset, i64 value) {
   if (column.dtype == DType::INT32) {
     static_cast<int*>(column.address)[offset] = int(value);
   } else if (column.dtype == DType::INT64) {
@@ -86,7 +86,7 @@ DEVICE void write_integer(const Column& column, i64 offset, i64 value) {
 }
 
 // For counts, which are int32 or float32. Adding ones gives the same float in any order.
-DEVICE void add_one(const Column& column, i64 offset) {
+DEVICE void add_one(const ColumnRecord& column, i64 offset) {
   if (column.dtype == DType::INT32) {
     atomicAdd(static_cast<int*>(column.address) + offset, 1);
   } else {

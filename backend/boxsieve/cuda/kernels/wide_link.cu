@@ -7,7 +7,7 @@
 #include "waves.cuh"
 
 template <bool GENERAL>
-DEVICE u32 suppressors_among(Overlap<GENERAL> overlap, const Box* others, u32 wanted, const Box& box) {
+DEVICE u32 suppressors_among(OverlapRule<GENERAL> overlap, const Box* others, u32 wanted, const Box& box) {
   u32 found = 0;
   for (u32 hits = reached_among(box.reach, others) & wanted; hits; hits &= hits - 1) {
     if (overlap.suppresses(others[lowest_bit(hits)], box)) found |= hits & -hits;
@@ -20,12 +20,12 @@ DEVICE void link_wave(const Work& work) {
   __shared__ Box others[STRIP];
   const Group& group = work.groups[blockIdx.x];
   if (group.route != Route::WIDE) return;
-  const Row& row = *group.site.row;
-  const bool fast = GENERAL && row.suppress.method == Method::FAST;
+  const JobRecord& job = *group.range.job;
+  const bool fast = GENERAL && job.suppress.method == Method::FAST;
   const int ranks = ranks_in_wave(group, work.first_rank), kept = fast ? work.first_rank : group.progress.kept;
-  if (ranks <= 0 || row.suppress.method == Method::NONE) return;
+  if (ranks <= 0 || job.suppress.method == Method::NONE) return;
 
-  const Overlap<GENERAL> overlap(row);
+  const OverlapRule<GENERAL> overlap(job);
   Ranked* const wave = group.ranked + work.first_rank;
   const int strips = tiles(ranks, STRIP), squares = square_index(strips, 0);
   for (int task = blockIdx.y; task < squares + strips * tiles(kept, STRIP); task += gridDim.y) {

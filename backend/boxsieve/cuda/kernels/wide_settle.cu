@@ -19,7 +19,7 @@ DEVICE bool falls_to_earlier_tiles(const Group& group, int rank, u64 links, cons
     StripBits suppressors[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i, links &= links - 1) {
-      strips[i] = max(__ffsll(links) - 1, 0);  // past the last link, zeros meet the first strip
+      strips[i] = max(__ffsll(links) - 1, 0);  // past the last link, zeros mask the first strip
       suppressors[i] = links ? suppressors_in(group, rank, strips[i]) : StripBits{};
     }
 #pragma unroll
@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(SETTLE_THREADS, 1) wide_settle(cons
   copy_together(&group, work.groups + blockIdx.x);
   __syncthreads();
   if (group.route != Route::WIDE) return;
-  const Row& row = shared_row(group.site.row);
+  const JobRecord& job = shared_job(group.range.job);
   const int ranks = ranks_in_wave(group, work.first_rank);
   const bool has_next_wave = work.first_rank + WAVE < ranks_of(group);
 
@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(SETTLE_THREADS, 1) wide_settle(cons
 
     const u32 kept_in_warp = __ballot_sync(ALL_LANES, kept);
     if (lane_index() == 0) kept_bits[rank / STRIP].words[rank % STRIP / WARP] = kept_in_warp;
-    const int slot = admit_tile<SETTLE_THREADS>(group, row, kept, key, work.first_rank + rank, progress);
+    const int slot = admit_tile<SETTLE_THREADS>(group, job, kept, key, work.first_rank + rank, progress);
     if (slot >= 0 && has_next_wave) group.kept[slot] = ranked.box;
   }
   if (thread_index() == 0) work.groups[blockIdx.x].progress = progress;

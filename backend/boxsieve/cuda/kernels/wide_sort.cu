@@ -12,8 +12,8 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS) wide_sort(const Work 
   copy_together(&group, work.groups + blockIdx.x);
   __syncthreads();
   if (group.route != Route::WIDE) return;
-  const Row& row = shared_row(group.site.row);
-  if (blockIdx.y == 0) count_selected(group, row);
+  const JobRecord& job = shared_job(group.range.job);
+  if (blockIdx.y == 0) count_selected(group, job);
 
   const KeyList<> list{group.keys, group.candidates, group.candidates, {}};
   const int ranks = ranks_of(group);
@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS) wide_sort(const Work 
     Ranked ranked;
     ranked.key = run.keys[thread_index()];
     ranked.links = 0;
-    ranked.dropped = !load_box<true>(row, group.site, ranked.key, ranked.box);
+    ranked.dropped = !load_box<true>(job, group.range, ranked.key, ranked.box);
     group.ranked[first + thread_index()] = ranked;
   }
 }

@@ -22,7 +22,7 @@ struct alignas(16) Rectangle {
 
 // A box as suppression sees it.
 struct Box {
-  Rectangle reach;  // two boxes whose reaches do not meet cannot suppress each other
+  Rectangle reach;  // two boxes whose reaches do not intersect cannot suppress each other
   float values[6];  // x1, y1, x2, y2, area; or if rotated x, y, w, h, sin, cos
   i64 label;        // boxes with different labels never suppress each other
 };
@@ -46,9 +46,10 @@ struct Pick {
   int row;
 };
 
-// One level of one image. This and the records below are copied whole, so they have no padding to leave unwritten.
-struct Site {
-  const Row* row;
+// The rows of one level of one image. This and the records below are copied whole, so they have no padding to leave
+// unwritten.
+struct RowRange {
+  const JobRecord* job;
   int image, first_row, rows;  // the rows that take part
   int first_tie;               // the tie-break index of its first pair
 };
@@ -60,10 +61,10 @@ struct Progress {
 
 struct Segment;
 
-struct Image {
+struct ImageState {
   int survivors, selected;  // atomic counters, which the host reads
   const Segment* segments;  // one per level
-  const Row* row;
+  const JobRecord* job;
   Key* keys;   // of the survivors; each group appends its own in order
   int* ranks;  // of the same, for Placement::AT_RANK
   int number;  // within its job, whose images are adjacent
@@ -72,8 +73,8 @@ struct Image {
 
 // Candidates that share one score order: those of a segment, or of one of its classes.
 struct Group {
-  Site site;
-  Image* image;
+  RowRange range;
+  ImageState* image;
   Key* keys;
   Box* kept;
   Ranked* ranked;
@@ -87,7 +88,7 @@ struct Group {
 };
 
 struct Segment {
-  Site site;
+  RowRange range;
   Group* groups;
   Key* keys;  // the groups' lists, `slots` apart
   int slots;
@@ -96,15 +97,15 @@ struct Segment {
 
 // The argument of most kernels.
 struct Work {
-  Image* images;
+  ImageState* images;
   Segment* segments;
   Group* groups;
-  Row* rows;
+  JobRecord* jobs;
   int first_rank;  // of the wave
 };
 
-// What the host tells `set_up` about each table row: see footprint.py.
-struct Share {
+// What the host tells `set_up` about each record of the table: see footprint.py.
+struct LevelBuffers {
   i64 keys, kept, ranked, masks, class_counts, picks, survivors, ranks;
   Route route;
   int groups, first_group, keys_per_row, kept_slots, ranked_slots;
@@ -117,10 +118,10 @@ struct Origin {
   int first_group, first_segment, first_image;
 };
 
-// Rows are read all over a kernel, so each block keeps its own in shared memory. Holds a barrier.
-DEVICE const Row& shared_row(const Row* source) {
-  __shared__ Row row;
-  copy_together(&row, source);
+// Records are read all over a kernel, so each block keeps its own in shared memory. Holds a barrier.
+DEVICE const JobRecord& shared_job(const JobRecord* source) {
+  __shared__ JobRecord job;
+  copy_together(&job, source);
   __syncthreads();
-  return row;
+  return job;
 }
