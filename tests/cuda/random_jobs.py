@@ -107,6 +107,7 @@ class RandomJob:
         boxes = self._input(self.rng.normal(0, 0.2, places.shape) if anchored else places, axes + "i")
         anchors = self._input(places, axes + "i", wanted=anchored)
         varied = anchored and self.shape is j.Shape.UPRIGHT and self.chance(0.4)
+        varied = varied and self.coding is not j.Coding.CORNER_OFFSETS
         variances = self._input(self.rng.uniform(0.5, 2, places.shape), axes + "i", wanted=varied)
         grid = (self.pick([0, 7]), (1.5, 2.0)) if anchored else ()
         return lambda a: j.Level(rows, self.classes, scores(a), boxes(a), anchors(a), variances(a), *grid)
@@ -135,9 +136,16 @@ class RandomJob:
         clip = j.Clip.NONE if self.shape is j.Shape.TURNED_CORNERS else pick([j.Clip.NONE, *j.Clip])
         sizes = np.c_[self.rng.uniform(50, 400, (self.images, 2)), self.rng.uniform(0.7, 1.5, self.images)]
         info = self._input(sizes, "ni", wanted=clip is not j.Clip.NONE)
-        settings = (pick([None, None, 3.0, 13.0]), pick([(1.0,) * 4, (10.0, 10.0, 5.0, 5.0)]), self.chance(0.2))
-        angles = (pick([1.0, -1.0]), pick([None, (-90.0, 90.0)]), pick([0.0, 1.0, 50.0]))
-        return lambda a: j.Decode(self.shape, self.coding, clip, info(a), *settings, *angles)
+        deltas, scaled = self.coding is j.Coding.DELTAS, clip in (j.Clip.TRUNCATED, j.Clip.UNSCALED)
+        settings = {
+            "min_size": pick([None, None, 3.0, 13.0]),
+            "weights": pick([(1.0,) * 4] + [(10.0, 10.0, 5.0, 5.0)] * deltas),
+            "rescale": scaled and self.chance(0.4),
+            "angle_to_degrees": pick([1.0, -1.0]),
+            "angle_bounds": pick([None] + [(-90.0, 90.0)] * (deltas and self.shape is j.Shape.ROTATED)),
+            "clip_angle": pick([0.0, 1.0, 50.0]),
+        }
+        return lambda a: j.Decode(self.shape, self.coding, clip, info(a), **settings)
 
     def _suppress(self):
         pick, size = self.pick, (self.images, self.rows[0])

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from boxsieve import ops, padded
-from boxsieve.cuda.footprint import LEVEL_BUFFERS, WAVE
+from boxsieve.core.records import dtype_of
+from boxsieve.cuda.declarations import INLINE_RECORDS, WAVE, LevelBuffers
 from boxsieve.cuda.idle_device import IDLE_DEVICE, idle_array
 from boxsieve.cuda.schedule import Schedule
 from boxsieve.cuda.spaces import CudaSpace
@@ -70,7 +71,7 @@ def test_launches_do_not_depend_on_the_classes(classes):
     assert len(run_idle(padded.onnx_nms, arguments).launches) <= 8
 
 
-@pytest.mark.parametrize("levels", [1, 5, 9])
+@pytest.mark.parametrize("levels", [1, 5, INLINE_RECORDS])
 def test_a_pyramids_table_travels_as_a_kernel_argument(emulated, levels):
     sides = [1 + 40 // 2**level for level in range(levels)]
     shapes = {"scores": (1, 3), "bbox_deltas": (1, 12)}
@@ -191,7 +192,7 @@ def test_neighbouring_lanes_read_neighbouring_scores(axes):
     search = call.space.engine.search((call.plan,), call.table)
 
     schedule = call.plan.cache[Schedule]
-    start = schedule.plans_at + np.frombuffer(schedule.table_suffix, LEVEL_BUFFERS, 1)["keys"][0]
+    start = schedule.plans_at + np.frombuffer(schedule.table_suffix, dtype_of(LevelBuffers), 1)["keys"][0]
     keys = search._scratch[start : start + 8 * stored.size].view(np.uint64)
     positions = (np.uint32(keys >> np.uint64(32)) ^ 0x7FFFFFFF).astype(np.uint32).view(np.float32)
     assert (np.diff(positions.reshape(-1, 32)) == 1).all()

@@ -1,4 +1,4 @@
-"""The kernels compile for real GPUs, and agree with Python about every layout that the two share."""
+"""The kernels compile for real GPUs."""
 
 import functools
 import re
@@ -6,14 +6,11 @@ import shutil
 import struct
 import subprocess
 
-import numpy as np
 import pytest
 
-from boxsieve.core import job, metric, operand, table
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.cuda import compiler, footprint, schedule
+from boxsieve.cuda import compiler, schedule
 from boxsieve.cuda.compiler import KERNELS, Compiled, cached_cubin, compile_kernels
-from tests.emulator.build import build
 
 compiled = functools.cache(compile_kernels)
 architectures = pytest.mark.parametrize("architecture", [75, 90])
@@ -81,37 +78,3 @@ def test_a_cache_that_cannot_be_written_is_skipped(compiles, monkeypatch, tmp_pa
     (tmp_path / "file").touch()  # root ignores permissions, but cannot make a folder inside a file
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert cached_cubin(90) == b"90"
-
-
-_PARTS = ("VIEW", "LEVEL", "SELECT", "DECODE", "SUPPRESS", "COLUMN", "PACK")
-_STRUCTS = {f"{name.title()}Record": getattr(table, name) for name in _PARTS} | {"JobRecord": table.ROW}
-_STRUCTS |= {"LevelBuffers": footprint.LEVEL_BUFFERS, "ImageState": schedule.IMAGE}
-_ENUMS = [operand.DType, job.Shape, job.Coding, job.Clip, job.Method, job.Grouping, job.Field, job.Placement]
-_NUMBERS = {
-    "sizeof(Segment)": schedule.SEGMENT_BYTES,
-    "sizeof(Group)": schedule.GROUP_BYTES,
-    "sizeof(Origin)": schedule.ORIGIN.size,
-    "sizeof(Key)": footprint.KEY_BYTES,
-    "sizeof(Box)": footprint.BOX_BYTES,
-    "sizeof(Ranked)": footprint.RANKED_BYTES,
-    "sizeof(Pick)": footprint.PICK_BYTES,
-    "MAX_COLUMNS": table.MAX_COLUMNS,
-    **{name: getattr(footprint, name) for name in ("STRIP", "WAVE", "SELECT_TILE", "SELECT_ROWS", "PACK_TILE")},
-}
-
-
-def test_the_headers_mirror_the_python_layouts(tmp_path):
-    claims = [f"{expression} == {value}" for expression, value in _NUMBERS.items()]
-    claims += [f"std::has_unique_object_representations_v<{name}>" for name in ("ImageState", "Group", "Segment")]
-    for enum in [*_ENUMS, metric.Metric, footprint.Route]:
-        claims += [f"int({enum.__name__}::{member.name}) == {member.value}" for member in enum]
-    for name, dtype in _STRUCTS.items():
-        claims.append(f"sizeof({name}) == {dtype.itemsize}")
-        for field, (kind, offset) in dtype.fields.items():
-            claims.append(f"offsetof({name}, {field}) == {offset} && sizeof({name}::{field}) == {kind.itemsize}")
-            claims.append(f"std::is_floating_point_v<decltype({name}::{field})> == {int(kind == np.float32)}")
-    for header in KERNELS.glob("*.cuh"):
-        shutil.copy(header, tmp_path)
-    lines = ['#include "work.cuh"', *[f"static_assert({claim});" for claim in claims]]
-    (tmp_path / "claims.cu").write_text("\n".join(lines))
-    build(tmp_path)

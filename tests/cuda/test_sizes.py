@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import boxsieve
-from boxsieve.cuda.footprint import PACK_TILE, SELECT_TILE, STRIP, WAVE
+from boxsieve.cuda.declarations import PACK_TILE, SELECT_TILE, STRIP, WAVE
 from tests.cuda.comparison import assert_matches_cpu
 from tests.cuda.workload_calls import WORKLOADS, crowd, workload
 from tests.ops.cases import disjoint_boxes

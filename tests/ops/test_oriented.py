@@ -7,7 +7,7 @@ import pytest
 
 import boxsieve
 from boxsieve.core.metric import Metric
-from boxsieve.cuda.footprint import WAVE
+from boxsieve.cuda.declarations import WAVE
 from boxsieve.ops import OPERATORS
 from tests.ops.cases import clustered_boxes, disjoint_boxes, random_oriented_call
 from tests.ops.reference.geometry import prob_iou

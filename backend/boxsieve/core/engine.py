@@ -26,7 +26,7 @@ class Survivors(Protocol):
 
 
 class Engine(Protocol):
-    """`table` holds the bound rows of all `plans`, in order. A TRIMMED plan comes alone."""
+    """`table` holds the bound records of all `plans`, in order. A TRIMMED plan comes alone."""
 
     def run(self, plans: Sequence[Plan], table: bytearray) -> Survivors:
         """Search and pack, without waiting for the device."""

@@ -4,15 +4,20 @@ A candidate is a (row, class) pair of one level of one image. Its rank is its pl
 candidates are sorted by descending score, with ties settled by `Rules.ties_by_class`.
 """
 
+# ruff: noqa: RUF009 (the defaults of `Job` are named tuples, which cannot change)
+
+import dataclasses
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from boxsieve.core.metric import Metric
 from boxsieve.core.operand import DType, Operand, View
 from boxsieve.core.rules import Rules
+
+MAX_COLUMNS = 8  # of all a layout's outputs together
 
 
 class Level(NamedTuple):
@@ -105,12 +110,7 @@ class Grouping(IntEnum):
 
 
 class Suppress(NamedTuple):
-    """Engines may rely on these pairings.
-
-    Soft methods come with `Grouping.CLASS`, one level, `ties_by_class` and no `top_k` or per-class limit.
-    `eta < 1` and several levels come with `Grouping.ALL`. `Grouping.LABEL` comes with one class.
-    `Method.FAST` comes with no `eta` or `rows_end_to_end`, and `Metric.PROB_IOU` with no `IouTest.NOT_AT_MOST`.
-    """
+    """Which boxes a better one removes, or under a soft method lowers."""
 
     method: Method = Method.GREEDY
     iou_threshold: float = 0.5
@@ -119,14 +119,14 @@ class Suppress(NamedTuple):
     eta: float = 1.0  # after each kept box, a threshold above 0.5 is multiplied by this
     sigma: float = 0.5
     min_score: float = 0.0  # soft methods drop a box that decays below this
-    metric: Metric | None = None  # must suit `Decode.shape`; None is that shape's IoU
+    metric: Metric | None = None  # None is the IoU of `Decode.shape`
 
 
 class Limit(NamedTuple):
     """How many survivors stay. Ties between levels go to the lower level, and soft ties to the earlier pick."""
 
     per_image: int | None = None
-    per_class: int | None = None  # a survivor beyond it is left out, but still suppresses
+    per_class: int | None = None  # within a level; a survivor beyond it is left out, but still suppresses
 
 
 class Field(IntEnum):
@@ -162,7 +162,7 @@ class Output(NamedTuple):
 
 class Placement(IntEnum):
     PADDED = 0  # `capacity` rows per image
-    AT_RANK = 1  # as PADDED, but each survivor sits at its rank; one level, `Grouping.ALL` or `LABEL`
+    AT_RANK = 1  # as PADDED, but each survivor sits at its rank
     PACKED = 2  # images end to end, then padding up to N * capacity rows
     TRIMMED = 3  # images end to end, and no more; the only placement that waits for the device
     EVERY_BOX = 4  # no selection or suppression: see `Engine.decode`
@@ -173,12 +173,15 @@ class Layout(NamedTuple):
     placement: Placement
     capacity: int  # the most rows that one image can get
     outputs: tuple[Output, ...]
-    by_class: bool = False  # by ascending class, then pick order, not by score; comes with `Grouping.CLASS`
+    by_class: bool = False  # by ascending class, then pick order, not by score
     placeholder: bool = False  # an image with no survivor counts one row of padding
     extras: View | None = None  # [n, r, i]
 
 
-class Job(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Job:
+    """Not every mix of these parts has a meaning. Making one that has none raises `ValueError`: see `job_checks.py`."""
+
     images: int
     levels: tuple[Level, ...]
     rules: Rules
@@ -192,6 +195,15 @@ class Job(NamedTuple):
     output_transform: View | None = None  # [n, i]: scale x, scale y, offset x, offset y
     output_size: View | None = None  # [n, i]: height, width; clips upright boxes
     value_checks: tuple[tuple[Operand, Callable[[np.ndarray], None]], ...] = ()  # skipped where they would wait
+
+    def __post_init__(self) -> None:
+        from boxsieve.core.job_checks import check_job  # which needs this file's types
+
+        check_job(self)
+
+    def _replace(self, **changes: Any) -> "Job":
+        """As the method of its parts, which are named tuples."""
+        return dataclasses.replace(self, **changes)
 
     @property
     def metric(self) -> Metric:

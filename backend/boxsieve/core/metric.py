@@ -17,8 +17,8 @@ class Metric(IntEnum):
         """Return what two boxes need for an overlap above `lowest`. An engine may skip the pairs that lack it.
 
         On each axis, their extents have more than this share of the longer one in common. At 0 they need only
-        meet: for IOS, the smaller box may be of any size. Gaussians have no edge, so for PROB_IOU it is how many
-        standard deviations about their centres must meet. If `lowest` is below 0, engines skip nothing.
+        touch: for IOS, the smaller box may be of any size. Gaussians have no edge, so for PROB_IOU it is how many
+        standard deviations about their centres must touch. If `lowest` is below 0, engines skip nothing.
         """
         t = min(max(lowest, 0.0), 1.0)
         if self is not Metric.PROB_IOU:

@@ -29,6 +29,6 @@ def source_digest() -> str:
     package = Path(__file__).parents[1]
     files = [
         *sorted(package.glob("cpu/*.py")),
-        *(package / "core" / name for name in ("job.py", "metric.py", "operand.py", "table.py")),
+        *(package / "core" / name for name in ("job.py", "metric.py", "operand.py", "records.py", "table.py")),
     ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

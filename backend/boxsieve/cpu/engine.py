@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from boxsieve.core.plan import Plan
-from boxsieve.core.table import ROW
+from boxsieve.core.table import JOB_RECORD
 from boxsieve.cpu.protocol import DECODE, FOUND, PACK, SEARCH, WORKSPACE, WorkspaceFull
 
 _FIRST_WORKSPACE = 1 << 20
@@ -52,7 +52,7 @@ class Workspace:
         self.size, self.address = size, addressof(first_byte(self.memory))
 
     def execute(self, steps: int, table: bytearray, first: int, last: int, found: int) -> None:
-        address, rows = addressof(first_byte(table)), len(table) // ROW.itemsize
+        address, rows = addressof(first_byte(table)), len(table) // JOB_RECORD.itemsize
         while True:
             try:
                 used = _entry()(steps, address, rows, first, last, found, self.address, self.size, *self.deadline)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numba
 from numba.core import event
 
-from boxsieve.core.table import ROW
+from boxsieve.core.table import JOB_RECORD
 from boxsieve.cpu.compiler import cached_on_disk, source_digest
 from boxsieve.cpu.intrinsics import OPTIONS, pointer
 from boxsieve.cpu.memory import ALIGNMENT
@@ -42,7 +42,7 @@ def compile_entry() -> Callable[..., int]:
         workspace.end, workspace.clock, workspace.deadline = start + size, clock, by
         row = image = 0
         while row < rows:
-            levels, results = pointer(table, ROW) + row, pointer(found, FOUND) + image
+            levels, results = pointer(table, JOB_RECORD) + row, pointer(found, FOUND) + image
             job = levels[0]
             if steps & SEARCH:
                 search_images(levels, max(first - image, 0), min(last - image, job.images), results, workspace)

@@ -6,9 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from boxsieve.core.plan import Plan
+from boxsieve.core.records import dtype_of
+from boxsieve.cuda.declarations import IMAGE_BYTES, ImageCounts
 from boxsieve.cuda.device import Device, Launch, ServingDevice
 from boxsieve.cuda.footprint import Footprint
-from boxsieve.cuda.schedule import IMAGE, SET_UP, WORK, Schedule, WaveLaunch
+from boxsieve.cuda.schedule import SET_UP, WORK, Schedule, WaveLaunch
+
+_IMAGE = np.dtype({"names": ["counts"], "formats": [dtype_of(ImageCounts)], "itemsize": IMAGE_BYTES})
 
 
 def _footprint(plan: Plan) -> Footprint:
@@ -37,16 +41,16 @@ class CudaSurvivors:
     def launch(self, table: bytearray, kernels: Sequence[WaveLaunch], *, table_only: bool = False) -> None:
         """Bring the table to the device, and queue `kernels` after it."""
         schedule, address = self.schedule, self._address
-        records = address, address + schedule.segments_at, address + schedule.groups_at, address + schedule.rows_at
-        work = WORK.pack(*records, 0)
+        arrays = address, address + schedule.segments_at, address + schedule.groups_at, address + schedule.records_at
+        work = WORK.pack(*arrays, 0)
         inline, upload, upload_address = table + schedule.table_suffix, None, 0
         if not schedule.is_inline:
             upload, upload_address = self._device.upload(np.frombuffer(inline, np.uint8))
             inline = bytearray()
-        set_up = SET_UP.pack(work, address + schedule.plans_at, upload_address, schedule.rows, table_only, inline)
+        set_up = SET_UP.pack(work, address + schedule.plans_at, upload_address, schedule.records, table_only, inline)
         launches: list[Launch] = [(*schedule.set_up, set_up)]
         for config, first_rank in kernels:
-            launches.append((*config, WORK.pack(*records, first_rank) if first_rank else work))
+            launches.append((*config, WORK.pack(*arrays, first_rank) if first_rank else work))
         self._device.launch(launches, (self._scratch, upload), self._plans)
 
     def total(self) -> int:
@@ -59,14 +63,14 @@ class CudaSurvivors:
 
     def fetch_counts(self, device: ServingDevice) -> None:
         """Have the counts come with the stream's next wait, so that `total` and `candidates` need none of their own."""
-        self._images = device.fetch(self._address, self.schedule.images * IMAGE.itemsize).view(IMAGE)
+        self._images = device.fetch(self._address, self.schedule.images * IMAGE_BYTES).view(_IMAGE)["counts"]
 
     def pack(self, table: bytearray) -> None:
         self.launch(table, self.schedule.pack, table_only=True)
 
     @functools.cached_property
     def _images(self) -> np.ndarray:
-        return self._device.download(self._address, self.schedule.images * IMAGE.itemsize).view(IMAGE)
+        return self._device.download(self._address, self.schedule.images * IMAGE_BYTES).view(_IMAGE)["counts"]
 
 
 class CudaEngine:

@@ -1,41 +1,28 @@
-"""What one plan needs on the GPU: a route for each level, and its share of the scratch memory.
-
-`kernels/work.cuh` mirrors the constants and layouts here.
-"""
-
-from enum import IntEnum
-from typing import Any
-
-import numpy as np
+"""What one plan needs on the GPU: a route for each level, and its part of the scratch memory."""
 
 from boxsieve.core.job import Grouping, Method, Placement
 from boxsieve.core.metric import Metric
 from boxsieve.core.plan import Plan
-
-STRIP = 256  # ranks on each side of a square of the wide route's mask
-WAVE = 64 * STRIP  # ranks that the wide route settles per pair of launches
-SELECT_TILE = 2048  # scores per block
-SELECT_ROWS = 32  # rows per block, with `best_class_only`
-PACK_TILE = 512  # output rows per block
-DECODE_TILE = 256  # boxes per block
-KEY_BYTES, BOX_BYTES, RANKED_BYTES, PICK_BYTES = 8, 48, 80, 8
+from boxsieve.core.records import dtype_of, packed
+from boxsieve.core.table import JobRecord
+from boxsieve.cuda.declarations import (
+    BOX_BYTES,
+    DECODE_THREADS,
+    KEY_BYTES,
+    PACK_TILE,
+    PICK_BYTES,
+    RANKED_BYTES,
+    SELECT_ROWS,
+    SELECT_TILE,
+    STRIP,
+    WAVE,
+    LevelBuffers,
+    Route,
+)
 
 _NARROW_KEPT = 512  # the most boxes that one block keeps as quickly as the whole GPU would
 _WIDE_CLASSES = 8  # more classes than this keep the GPU busy with a block each
 _WIDE_MASK_BYTES = 2**30
-
-# Arrays are byte offsets within the plan's scratch. Slots count per group, but `survivor_slots` per image.
-LEVEL_BUFFERS = np.dtype(
-    [(name, "i8") for name in ("keys", "kept", "ranked", "masks", "class_counts", "picks", "survivors", "ranks")]
-    + [(name, "i4") for name in ("route", "groups", "first_group", "keys_per_row", "kept_slots", "ranked_slots")]
-    + [(name, "i4") for name in ("mask_squares", "counted_classes", "limit", "survivor_slots", "first_tie", "split")]
-)
-
-
-class Route(IntEnum):
-    NARROW = 0  # one block sorts and suppresses a group
-    WIDE = 1  # the whole GPU does
-    SOFT = 2
 
 
 def tiles(size: int, tile: int) -> int:
@@ -59,27 +46,24 @@ class Footprint:
         self.is_plain = job.metric is Metric.IOU and job.suppress.method is not Method.FAST
         self.routes: set[Route] = set()
         self.scratch_bytes = self.groups = self.select_tiles = self.wide_ranks = self.wide_kept = 0
-        self.image_limit = int(plan.rows["image_limit"][0])
-        buffers = np.zeros(self.levels, LEVEL_BUFFERS)
-        if layout.placement is Placement.EVERY_BOX:  # needs nothing but its table row
-            self.images, self.buffers = 0, buffers.tobytes()
-            self.output_tiles = tiles(job.images * plan.pairs, DECODE_TILE)
+        self.image_limit = plan.records[0].image_limit
+        if layout.placement is Placement.EVERY_BOX:  # needs nothing but its record
+            self.images, self.buffers = 0, bytes(dtype_of(LevelBuffers).itemsize)
+            self.output_tiles = tiles(job.images * plan.pairs, DECODE_THREADS)
             return
         output_rows = self.image_limit if layout.placement is Placement.TRIMMED else layout.capacity
         self.output_tiles = tiles(output_rows, PACK_TILE)
         self._survivors = self._ties = 0
-        for row, level_buffers in zip(plan.rows, buffers, strict=True):
-            self._add_level(plan, row, level_buffers)
-        buffers["survivor_slots"] = (buffers["groups"] * buffers["kept_slots"].astype(np.int64)).sum()
-        buffers["survivors"] = self._reserve(self._survivors * KEY_BYTES)
-        buffers["ranks"] = self._reserve(self._survivors * 4 * (layout.placement is Placement.AT_RANK))
-        self.buffers = buffers.tobytes()
+        levels = [self._add_level(record) for record in plan.records]
+        slots = sum(level.groups * level.kept_slots for level in levels)
+        survivors = self._reserve(self._survivors * KEY_BYTES)
+        ranks = self._reserve(self._survivors * 4 * (layout.placement is Placement.AT_RANK))
+        self.buffers = packed(x._replace(survivor_slots=slots, survivors=survivors, ranks=ranks) for x in levels)
 
-    def _add_level(self, plan: Plan, row: Any, level_buffers: Any) -> None:
-        select, suppress, images = plan.job.select, plan.job.suppress, self.images
-        rows, classes = int(row["level"]["rows"]), int(row["level"]["classes"])
-        top_k, class_limit = int(row["select"]["top_k"]), int(row["class_limit"])
-        method = Method(row["suppress"]["method"])
+    def _add_level(self, record: JobRecord) -> LevelBuffers:
+        select, suppress, images = record.select, record.suppress, self.images
+        rows, classes = record.level.rows, record.level.classes
+        top_k, class_limit, method = select.top_k, record.class_limit, suppress.method
         keys_per_row = min(classes, 1) if select.best_class_only else classes
         soft, fast = method.is_soft, method is Method.FAST
         # A top-k that cuts across classes needs them in one order. Boxes then carry their class as a label.
@@ -101,27 +85,25 @@ class Footprint:
 
         all_rows = rows if shares_rows else images * rows
         all_kept = groups * min(images * kept_slots, all_rows * keys_per_row)
-        values = {
-            "keys": self._reserve(groups * all_rows * keys_per_row * KEY_BYTES),
-            "kept": self._reserve(all_kept * BOX_BYTES * (method is not Method.NONE and not fast)),
-            "ranked": self._reserve(images * groups * ranks * RANKED_BYTES * wide),
-            "masks": self._reserve(mask_bytes * wide),
-            "class_counts": self._reserve(images * classes * 4 * counts_classes),
-            "picks": self._reserve(all_kept * PICK_BYTES * soft),
-            "route": route,
-            "groups": groups,
-            "first_group": self.groups,
-            "keys_per_row": keys_per_row,
-            "kept_slots": kept_slots,
-            "ranked_slots": ranks * wide,
-            "mask_squares": squares * wide,
-            "counted_classes": classes * counts_classes,
-            "limit": limit,
-            "first_tie": self._ties,
-            "split": split,
-        }
-        for name, value in values.items():
-            level_buffers[name] = value
+        buffers = LevelBuffers(
+            keys=self._reserve(groups * all_rows * keys_per_row * KEY_BYTES),
+            kept=self._reserve(all_kept * BOX_BYTES * (method is not Method.NONE and not fast)),
+            ranked=self._reserve(images * groups * ranks * RANKED_BYTES * wide),
+            masks=self._reserve(mask_bytes * wide),
+            class_counts=self._reserve(images * classes * 4 * counts_classes),
+            picks=self._reserve(all_kept * PICK_BYTES * soft),
+            route=route,
+            groups=groups,
+            first_group=self.groups,
+            keys_per_row=keys_per_row,
+            kept_slots=kept_slots,
+            ranked_slots=ranks * wide,
+            mask_squares=squares * wide,
+            counted_classes=classes * counts_classes,
+            limit=limit,
+            first_tie=self._ties,
+            split=split,
+        )
         self._survivors += all_kept
         self._ties += rows * classes
         self.groups += images * groups
@@ -132,6 +114,7 @@ class Footprint:
         usual_rows = min(rows, tiles(2 * all_rows, max(images, 1)))  # blocks loop over what the grid leaves
         blocks = tiles(usual_rows, SELECT_ROWS) if select.best_class_only else tiles(usual_rows * classes, SELECT_TILE)
         self.select_tiles = max(self.select_tiles, blocks)
+        return buffers
 
     def _reserve(self, size: int) -> int:
         offset = self.scratch_bytes

@@ -10,6 +10,7 @@ from cupy.cuda import driver, runtime
 
 from boxsieve.core.errors import BadValueError
 from boxsieve.cuda.compiler import cached_cubin
+from boxsieve.cuda.declarations import INLINE_RECORDS
 from boxsieve.cuda.device import Launch
 from boxsieve.cuda.schedule import KERNEL_NAMES
 
@@ -45,8 +46,8 @@ class Gpu:
         if stream != 0 and runtime.streamIsCapturing(stream):
             raise BadValueError(
                 None,
-                "a CUDA graph cannot capture an upload: expected every array on the GPU, at most 9 feature levels, "
-                "and the same call made once before the capture",
+                "a CUDA graph cannot capture an upload: expected every array on the GPU, "
+                f"at most {INLINE_RECORDS} feature levels, and the same call made once before the capture",
             )
 
     def store(self, data: np.ndarray, stream: int) -> tuple[object, int]:

@@ -1,4 +1,4 @@
-"""The launches of one engine call, and where its records lie in the scratch memory.
+"""The launches of one engine call, and where its state lies in the scratch memory.
 
 Every kernel loops over what its grid's y axis leaves, so that axis only sets how far the work spreads.
 """
@@ -8,39 +8,46 @@ import struct
 from collections.abc import Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from boxsieve.core.errors import BadValueError
-from boxsieve.core.table import ROW
+from boxsieve.core.records import packed
+from boxsieve.core.table import JOB_RECORD
+from boxsieve.cuda import declarations
+from boxsieve.cuda.declarations import (
+    GROUP_BYTES,
+    IMAGE_BYTES,
+    INLINE_RECORDS,
+    INLINE_TABLE_BYTES,
+    MAX_AXES,
+    SEGMENT_BYTES,
+    STRIP,
+    WAVE,
+    Origin,
+    Route,
+)
 from boxsieve.cuda.device import Launch, Strided
-from boxsieve.cuda.footprint import DECODE_TILE, LEVEL_BUFFERS, STRIP, WAVE, Footprint, Route, aligned, tiles, triangle
+from boxsieve.cuda.footprint import Footprint, aligned, tiles, triangle
 
 THREADS = {
-    "set_up": 256,
-    "select_candidates": 256,
-    "narrow_plain": 256,
-    "narrow_general": 256,
-    "wide_sort": 1024,
+    "set_up": declarations.SET_UP_THREADS,
+    "select_candidates": declarations.SELECT_THREADS,
+    "narrow_plain": declarations.NARROW_THREADS,
+    "narrow_general": declarations.NARROW_THREADS,
+    "wide_sort": declarations.SORT_THREADS,
     "wide_link_plain": STRIP,
     "wide_link_general": STRIP,
-    "wide_settle": 512,
-    "soft_plain": 256,
-    "soft_general": 256,
-    "pack_outputs": 512,
-    "decode_every_box": DECODE_TILE,
-    "copy_strided": 256,
-    "normalize_canvas": 256,
-    "mask_edges": 128,
+    "wide_settle": declarations.SETTLE_THREADS,
+    "soft_plain": declarations.SOFT_THREADS,
+    "soft_general": declarations.SOFT_THREADS,
+    "pack_outputs": declarations.PACK_TILE,
+    "decode_every_box": declarations.DECODE_THREADS,
+    "copy_strided": declarations.COPY_THREADS,
+    "normalize_canvas": declarations.NORMALIZE_THREADS,
+    "mask_edges": declarations.MASK_THREADS,
 }
 KERNEL_NAMES = tuple(THREADS)
 
-SEGMENT_BYTES, GROUP_BYTES = 48, 112
-IMAGE = np.dtype({"names": ["survivors", "selected"], "formats": ["i4", "i4"], "offsets": [0, 4], "itemsize": 48})
-INLINE_TABLE_BYTES = 8064  # a table up to this size travels as a kernel argument, which a CUDA graph records
-MAX_AXES = 64
-
-ORIGIN = struct.Struct("qiii4x")  # a plan's scratch offset, and its first group, segment and image
-WORK = struct.Struct("qqqqi4x")  # addresses of images, segments, groups and rows; the first rank of the wave
+# Each kernel's one argument.
+WORK = struct.Struct("qqqqi4x")  # addresses of images, segments, groups and records; the first rank of the wave
 SET_UP = struct.Struct(f"{WORK.size}sqqii{INLINE_TABLE_BYTES}s")  # work, scratch, upload, count, table only, table
 COPY = struct.Struct(f"qqqii{MAX_AXES}q{MAX_AXES}q")  # source, target, count, item size, axes, shape, strides
 NORMALIZE = struct.Struct("3q10i")  # see `normalize_launch`
@@ -57,32 +64,33 @@ def spread(name: str, units: int, blocks_per_unit: int) -> LaunchConfig:
 
 
 class Schedule:
-    """The scratch holds images, segments, groups and table rows, then each plan's own arrays."""
+    """The scratch holds images, segments, groups and the table's records, then each plan's own arrays."""
 
     def __init__(self, footprints: Sequence[Footprint]) -> None:
-        origins, size, images, segments, groups, rows = [], 0, 0, 0, 0, 0
+        origins: list[Origin] = []
+        size = images = segments = groups = 0
         for each in footprints:
-            origins.append(ORIGIN.pack(size, groups, segments, images) * each.levels)
+            origin = Origin(scratch=size, first_group=groups, first_segment=segments, first_image=images)
+            origins += [origin] * each.levels
             size += each.scratch_bytes
             images += each.images
             segments += each.images * each.levels
             groups += each.groups
-            rows += each.levels
         if groups >= 2**31:
             raise BadValueError("images times classes", f"expected less than {2**31:,}, got {groups:,}")
-        self.images, self.rows = images, rows
-        self.table_suffix = b"".join([each.buffers for each in footprints] + origins)
-        self.is_inline = rows * (ROW.itemsize + LEVEL_BUFFERS.itemsize + ORIGIN.size) <= INLINE_TABLE_BYTES
-        self.segments_at = aligned(images * IMAGE.itemsize)
+        self.images, self.records = images, len(origins)
+        self.table_suffix = b"".join([each.buffers for each in footprints]) + packed(origins)
+        self.is_inline = self.records <= INLINE_RECORDS
+        self.segments_at = aligned(images * IMAGE_BYTES)
         self.groups_at = self.segments_at + aligned(segments * SEGMENT_BYTES)
-        self.rows_at = self.groups_at + aligned(groups * GROUP_BYTES)
-        self.plans_at = self.rows_at + aligned(rows * ROW.itemsize)
+        self.records_at = self.groups_at + aligned(groups * GROUP_BYTES)
+        self.plans_at = self.records_at + aligned(self.records * JOB_RECORD.itemsize)
         self.scratch_bytes = self.plans_at + size
-        self.set_up = spread("set_up", rows, 1)
+        self.set_up = spread("set_up", self.records, 1)
         self.search = _search(footprints, segments, groups) if groups else []
         output_tiles = max(each.output_tiles for each in footprints)
         self.pack = [(spread("pack_outputs", images, output_tiles), 0)] if images else []
-        self.decode = [(spread("decode_every_box", rows, output_tiles), 0)]
+        self.decode = [(spread("decode_every_box", self.records, output_tiles), 0)]
 
 
 def _search(footprints: Sequence[Footprint], segments: int, groups: int) -> list[WaveLaunch]:

@@ -151,14 +151,17 @@ class Operator(Generic[P]):
     ) -> tuple[Job, Layout]:
         """Describe a call whose arrays are `Operand`s. Its result's shapes follow by `output_shapes`."""
         job = self.describe(**{name: value for name, value in arguments.items() if name not in _OUTPUT_TENSORS})  # type: ignore[call-arg]
+        changes: dict[str, Any] = {}  # made at once, since each new job is checked
         if (transform := arguments.get("output_transform")) is not None:
             expect_shape(transform, "N,4", N=job.images)
-            job = job._replace(output_transform=transform.view("ni"))
+            changes.update(output_transform=transform.view("ni"))
         if (size := arguments.get("output_size")) is not None:
             expect_shape(size, "N,2", N=job.images)
-            job = job._replace(output_size=size.view("ni"), value_checks=(*job.value_checks, image_sizes(size)))
+            changes.update(output_size=size.view("ni"), value_checks=(*job.value_checks, image_sizes(size)))
         if overrides is not None:
-            job = _overridden(job, overrides)
+            changes.update(_overridden(job, overrides))
+        if changes:
+            job = job._replace(**changes)
         return job, (job.padded_layout or job.layout) if padded else job.layout
 
     def forget_plans(self) -> None:
@@ -307,13 +310,15 @@ def _check_capacity(capacity: int, arguments: Mapping[str, Any]) -> None:
                 raise BadValueError(name, f"expected at most {MAX_PAIRS} rows in a padded output, got {capacity}")
 
 
-def _overridden(job: Job, overrides: Overrides) -> Job:
+def _overridden(job: Job, overrides: Overrides) -> dict[str, Any]:
+    """Return the parts of the job that change."""
+    parts: dict[str, Any] = {}
     if overrides.score_threshold is not None:
-        job = job._replace(select=job.select._replace(threshold=number("score_threshold", overrides.score_threshold)))
+        parts["select"] = job.select._replace(threshold=number("score_threshold", overrides.score_threshold))
     if overrides.iou_threshold is not None:
         threshold = number("iou_threshold", overrides.iou_threshold)
-        job = job._replace(suppress=job.suppress._replace(iou_threshold=threshold))
+        parts["suppress"] = job.suppress._replace(iou_threshold=threshold)
     if overrides.max_detections is not None:
         limit, wanted = job.limit.per_image, integer("max_detections", overrides.max_detections, 0)
-        job = job._replace(limit=job.limit._replace(per_image=wanted if limit is None else min(limit, wanted)))
-    return job
+        parts["limit"] = job.limit._replace(per_image=wanted if limit is None else min(limit, wanted))
+    return parts

@@ -1,9 +1,6 @@
 // Copies a strided array into C order, for layouts that a view cannot express. A thread copies one element.
 
-#include "block.cuh"
-
-constexpr int COPY_THREADS = 256;
-constexpr int MAX_AXES = 64;
+#include "generated.cuh"
 
 struct Copy {
   const char* source;

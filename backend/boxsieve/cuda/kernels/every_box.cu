@@ -2,8 +2,6 @@
 
 #include "decode.cuh"
 
-constexpr int DECODE_THREADS = 256;
-
 extern "C" __global__ void __launch_bounds__(DECODE_THREADS) decode_every_box(const Work work) {
   const JobRecord& job = shared_job(work.jobs + blockIdx.x);
   const ColumnRecord &boxes = job.pack.columns[0], &counts = job.pack.columns[1];

@@ -3,8 +3,6 @@
 
 #include "values.cuh"
 
-constexpr int MASK_THREADS = 128;
-
 struct Taps {
   int first, until;  // the first of three cells, and the next pixel that has another
   float weights[3];

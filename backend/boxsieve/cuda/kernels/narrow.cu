@@ -5,7 +5,6 @@
 #include "ranking.cuh"
 #include "reach.cuh"
 
-constexpr int NARROW_THREADS = 256;
 constexpr int NARROW_WINDOW = 2 * NARROW_THREADS;  // ranks that are sorted at once, at least
 
 // Brings the group's kept boxes through `tile`, and calls `visit` for those within reach while it returns true.

@@ -1,8 +1,7 @@
 // Puts a scaled photo on a canvas of a network's values, by a table for each channel. A thread writes one pixel.
 
-#include "block.cuh"
+#include "generated.cuh"
 
-constexpr int NORMALIZE_THREADS = 256;
 constexpr int TABLE_PADDING = 256;  // the entry for what lies around the photo
 
 struct Normalize {

@@ -4,7 +4,6 @@
 #include "keys.cuh"
 #include "values.cuh"
 
-constexpr int SELECT_THREADS = 256;
 constexpr int SCORES_EACH = SELECT_TILE / SELECT_THREADS;
 
 DEVICE bool classes_are_adjacent(const JobRecord& job, const RowRange& range) {

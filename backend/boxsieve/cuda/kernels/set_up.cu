@@ -4,9 +4,6 @@
 #include "values.cuh"
 #include "work.cuh"
 
-constexpr int SET_UP_THREADS = 256;
-constexpr int INLINE_TABLE_BYTES = 8064;
-
 struct SetUp {
   Work work;
   char* scratch;
@@ -15,6 +12,7 @@ struct SetUp {
   int table_only;                               // leaves the state of an earlier search as it is
   u64 table[INLINE_TABLE_BYTES / sizeof(u64)];  // the records, then each one's LevelBuffers, then each one's Origin
 };
+static_assert(sizeof(SetUp) <= MAX_ARGUMENT_BYTES, "the records have outgrown a kernel's argument");
 
 // What one image gets of a level's arrays. The sums are over earlier images, and count one group each.
 struct ImageSlice {
@@ -82,13 +80,12 @@ struct Placer {
   }
 
   DEVICE void write_image(const ImageSlice& slice) const {
-    segments(slice)[job.level.index] = {slice.range, groups(slice), keys(slice), slice.slots, buffers.split};
-    if (job.level.index != 0) return;
+    segments(slice)[job.level.number] = {slice.range, groups(slice), keys(slice), slice.slots, buffers.split};
+    if (job.level.number != 0) return;
     const int number = slice.range.image;
     const bool end_to_end = job.select.rows_end_to_end;
     const i64 start = end_to_end ? slice.earlier_kept * buffers.groups : i64(number) * buffers.survivor_slots;
-    *image(slice) = {0,
-                     0,
+    *image(slice) = {{0, 0},
                      segments(slice),
                      slice.range.job,
                      array<Key>(buffers.survivors, start),
@@ -131,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(SET_UP_THREADS) set_up(const __grid
   const JobRecord& job = shared_job(reinterpret_cast<const JobRecord*>(table) + blockIdx.x);
   JobRecord* const stored_job = call.work.jobs + blockIdx.x;
   copy_together(stored_job, &job);
-  if (job.level.index == 0) clear_sums(job);
+  if (job.level.number == 0) clear_sums(job);
   if (call.table_only) return;
 
   const Placer placer{call.work, job, buffers, origin, call.scratch};

@@ -7,7 +7,6 @@
 #include "greedy.cuh"
 #include "reach.cuh"
 
-constexpr int SOFT_THREADS = 256;
 constexpr u32 NO_PLACE = ~0u;
 
 // Unlike a key, an entry keeps the sign of a zero score.

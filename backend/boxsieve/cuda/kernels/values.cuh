@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arithmetic.cuh"
-#include "table.cuh"
+#include "generated.cuh"
 
 struct Half {
   u16 bits;

@@ -3,7 +3,6 @@
 
 #include "waves.cuh"
 
-constexpr int SETTLE_THREADS = 512;
 constexpr int STRIPS_PER_TILE = SETTLE_THREADS / STRIP;
 
 DEVICE StripBits suppressors_in(const Group& group, int rank, int other_strip) {

@@ -5,8 +5,6 @@
 #include "ranking.cuh"
 #include "reach.cuh"
 
-constexpr int SORT_THREADS = 1024;
-
 extern "C" __global__ void __launch_bounds__(SORT_THREADS) wide_sort(const Work work) {
   __shared__ Group group;
   copy_together(&group, work.groups + blockIdx.x);

@@ -1,20 +1,12 @@
 // What the kernels of one call hand each other through the scratch memory. footprint.py and schedule.py size it.
 #pragma once
 
-#include "table.cuh"
-
-constexpr int STRIP = 256;
-constexpr int WAVE = 64 * STRIP;
-constexpr int SELECT_TILE = 2048;
-constexpr int SELECT_ROWS = 32;
-constexpr int PACK_TILE = 512;
+#include "generated.cuh"
 
 // A candidate as one number that sorts best first: its score above, and its tie-break index below.
 // No two keys of an image are equal, so the order in which blocks append them never shows in a result.
 using Key = u64;
 constexpr Key NO_KEY = ~0ull;
-
-enum class Route : int { NARROW, WIDE, SOFT };
 
 struct alignas(16) Rectangle {
   float x1, y1, x2, y2;
@@ -46,7 +38,7 @@ struct Pick {
   int row;
 };
 
-// The rows of one level of one image. This and the records below are copied whole, so they have no padding to leave
+// The rows of one level of one image. This and the structs below are copied whole, so they have no padding to leave
 // unwritten.
 struct RowRange {
   const JobRecord* job;
@@ -61,8 +53,7 @@ struct Progress {
 
 struct Segment;
 
-struct ImageState {
-  int survivors, selected;  // atomic counters, which the host reads
+struct ImageState : ImageCounts {
   const Segment* segments;  // one per level
   const JobRecord* job;
   Key* keys;   // of the survivors; each group appends its own in order
@@ -104,19 +95,11 @@ struct Work {
   int first_rank;  // of the wave
 };
 
-// What the host tells `set_up` about each record of the table: see footprint.py.
-struct LevelBuffers {
-  i64 keys, kept, ranked, masks, class_counts, picks, survivors, ranks;
-  Route route;
-  int groups, first_group, keys_per_row, kept_slots, ranked_slots;
-  int mask_squares, counted_classes, limit, survivor_slots, first_tie, split;
-};
-
-// Where a job starts, among the jobs of a call.
-struct Origin {
-  i64 scratch;
-  int first_group, first_segment, first_image;
-};
+// The host sets memory aside for these without knowing their fields.
+static_assert(sizeof(Key) == KEY_BYTES && sizeof(Box) == BOX_BYTES && sizeof(Pick) == PICK_BYTES,
+              "see declarations.py");
+static_assert(sizeof(Ranked) == RANKED_BYTES && sizeof(ImageState) == IMAGE_BYTES, "see declarations.py");
+static_assert(sizeof(Group) == GROUP_BYTES && sizeof(Segment) == SEGMENT_BYTES, "see declarations.py");
 
 // Records are read all over a kernel, so each block keeps its own in shared memory. Holds a barrier.
 DEVICE const JobRecord& shared_job(const JobRecord* source) {
