@@ -2,23 +2,26 @@
 
 import colorsys
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from boxsieve.client.detections import Detection
+from boxsieve.client.lettering import lettering
 from boxsieve.steps.run_lengths import decode_patch
 
 _GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring classes apart
 _MASK_OPACITY = 110  # of 255
 _LEAST_CONFIDENCE = 0.25  # of a keypoint that is drawn
+_LONGEST_JPEG_SIDE = 65_500
 
 
 def draw_detections(photo: Image.Image, detections: Sequence[Detection]) -> None:
     """Draw on `photo`. Labels go over all boxes, and the best detection's goes on top."""
     pen = ImageDraw.Draw(photo)
-    text_size = max(max(photo.size) // 36, 11)
-    font, margin = ImageFont.load_default(text_size), text_size // 5
+    text_size = max(min(max(photo.size) // 36, min(photo.size) // 12), 11)  # on a strip, the short side decides
+    margin = text_size // 5
     for detection in reversed(detections):
         if detection.mask is not None:
             patch, x = decode_patch(detection.mask, photo.height)
@@ -26,12 +29,20 @@ def draw_detections(photo: Image.Image, detections: Sequence[Detection]) -> None
     for detection in reversed(detections):
         _draw_outline(pen, detection, max(text_size // 7, 2))
     for detection in reversed(detections):
-        text = " ".join(f"{detection.label} {detection.score:.2f}".split())
+        text, font = lettering(" ".join(f"{detection.label} {detection.score:.2f}".split()), text_size)
         width, height = pen.textlength(text, font) + 2 * margin, text_size + 2 * margin
         left, top, _, _ = _ordered(detection.box)
         left, top = max(min(left, photo.width - width), 0), max(top - height, 0)
         pen.rectangle((left, top, left + width, top + height), fill=_colour(detection))
         pen.text((left + margin, top + height / 2), text, fill="black", font=font, anchor="lm")
+
+
+def save_picture(picture: Image.Image, path: Path) -> Path:
+    """Save a JPEG, or beside its path a PNG if JPEG cannot hold the picture. Return the file's path."""
+    if max(picture.size) > _LONGEST_JPEG_SIDE:
+        path = path.with_suffix(".png")
+    picture.save(path, quality=90)
+    return path
 
 
 def _draw_outline(pen: ImageDraw.ImageDraw, detection: Detection, width: int) -> None:
