@@ -1,4 +1,4 @@
-"""`boxsieve detect`: photos through a running server."""
+"""`boxsieve detect`: photos and clips through a running server."""
 
 import argparse
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from boxsieve.core.errors import import_extra
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("images", nargs="+", metavar="IMAGE", help="a photo, or a folder of photos")
-    add("--json", action="store_true", help="print one line of JSON per photo")
-    add("--draw", type=Path, metavar="DIR", help="save each photo there with labelled boxes")
+    add("images", nargs="+", metavar="IMAGE", help="a photo, a folder of photos, or a video file")
+    add("--json", action="store_true", help="print one line of JSON per photo or frame")
+    add("--draw", type=Path, metavar="DIR", help="save each photo or video there with labelled boxes")
     client_flags.add_client_flags(parser, "For these requests, in place of the model's defaults.")
 
 

@@ -13,7 +13,7 @@ COMMANDS = {
     "export": "write a Triton model repository for a detector",
     "build": "build the TensorRT plans of an export, for this machine",
     "serve": "run Triton in the foreground",
-    "detect": "send photos to a running server",
+    "detect": "send photos or videos to a running server",
     "check": "show devices and versions, and compare the GPU's results with the CPU's",
     "bench": "time the operators beside their peers",
 }

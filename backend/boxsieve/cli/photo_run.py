@@ -1,4 +1,4 @@
-"""Many photos through one client: finding them, and reporting in order."""
+"""Many photos and clips through one client: finding them, and reporting in order."""
 
 import contextlib
 import itertools
@@ -6,8 +6,9 @@ import json
 import mimetypes
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 from tqdm import tqdm
@@ -15,8 +16,10 @@ from tqdm import tqdm
 from boxsieve.cli.client import Client as ModelClient
 from boxsieve.cli.flags import report
 from boxsieve.client import Client, Detections
+from boxsieve.client.drawing import save_picture
 from boxsieve.client.inputs import NamedBytes, PhotoLike
 from boxsieve.client.options import Keywords
+from boxsieve.core.errors import import_extra
 from boxsieve.steps.photos import FORMATS, NotAPhotoError, open_photo
 
 _LONGEST_STEM_BYTES = 230  # a file name has at most 255
@@ -76,32 +79,89 @@ def report_photos(
     draw: Path | None,
     in_flight: int | None = None,
 ) -> int:
-    """Print every photo's detections or error, and return the exit status."""
+    """Print the detections or error of every photo and clip, and return the exit status."""
     client.describe(model)  # so that a wrong model leaves no folder behind
-    pictures = _picture_paths(photos, draw) if draw else [None] * len(photos)
-    to_send, to_draw = itertools.tee(map(_readable_twice, photos) if draw else photos)
-    outcomes = client.detect_many(model, to_send, in_flight=in_flight, return_errors=True, **keywords)
-    failures = 0
-    with contextlib.closing(outcomes), tqdm(total=len(photos), unit="photo", disable=None, leave=False) as progress:
-        for photo, outcome, source, picture in zip(photos, outcomes, to_draw, pictures, strict=True):
-            try:
-                found = _checked(photo, outcome)
-                if picture is not None:
-                    found.draw(source).save(picture, quality=90)
-            except (ValueError, OSError) as error:
-                failures += 1
-                if as_json:
-                    tqdm.write(json.dumps({"image": photo, "error": str(error)}))
-                tqdm.write(f"boxsieve: {error}", file=sys.stderr)
-            else:
-                tqdm.write(
-                    json.dumps({"image": photo} | found.as_json()) if as_json else _as_text(photo, found, picture)
-                )
-            sys.stdout.flush()
-            progress.update()
+    clips = set(filter(_is_clip, photos))
+    pictures = _picture_paths(photos, clips, draw) if draw else [None] * len(photos)
+    run = _Run(client, model, keywords, as_json, in_flight)
+    failures, alone = 0, len(photos) == 1 and bool(clips)  # a clip has a bar of its own
+    with tqdm(total=len(photos), unit="file" if clips else "photo", disable=alone or None, leave=False) as progress:
+        for are_clips, files in itertools.groupby(zip(photos, pictures, strict=True), lambda each: each[0] in clips):
+            with contextlib.closing((run.report_clips if are_clips else run.report_photos)(list(files))) as successes:
+                for succeeded in successes:
+                    failures += not succeeded
+                    progress.update()
     if failures and len(photos) > 1:
         report(f"boxsieve: {failures} of {len(photos)} files failed")
     return 1 if failures else 0
+
+
+class _Run(NamedTuple):
+    """Each file comes with the path to draw it in. The methods print, and yield whether a file succeeded."""
+
+    client: Client
+    model: str
+    keywords: Keywords
+    as_json: bool
+    in_flight: int | None
+
+    def report_photos(self, files: Sequence[tuple[str, Path | None]]) -> Generator[bool, None, None]:
+        to_send, to_draw = itertools.tee(_readable_twice(photo) if picture else photo for photo, picture in files)
+        outcomes = self.client.detect_many(
+            self.model, to_send, in_flight=self.in_flight, return_errors=True, **self.keywords
+        )
+        with contextlib.closing(outcomes):
+            for (photo, picture), outcome, source in zip(files, outcomes, to_draw, strict=True):
+                try:
+                    found = _checked(photo, outcome)
+                    picture = picture and save_picture(found.draw(source), picture)
+                except (ValueError, OSError) as error:
+                    self._print_error(photo, error)
+                    yield False
+                else:
+                    _print(
+                        json.dumps({"image": photo} | found.as_json())
+                        if self.as_json
+                        else _as_text(photo, found, picture)
+                    )
+                    yield True
+
+    def report_clips(self, files: Sequence[tuple[str, Path | None]]) -> Generator[bool, None, None]:
+        detect_in_clip = import_extra("boxsieve.cli.video_run", "client").detect_in_clip
+        for clip, drawn in files:
+            frames = detect_in_clip(self.client, self.model, clip, self.keywords, drawn=drawn, in_flight=self.in_flight)
+            try:
+                with contextlib.closing(frames):
+                    for number, (time, found) in enumerate(frames):
+                        line = {"image": clip, "frame": number, "time": round(time, 6)}
+                        name = f"{clip}, frame {number}"
+                        _print(json.dumps(line | found.as_json()) if self.as_json else _as_text(name, found, None))
+            except BrokenPipeError:
+                raise
+            except (ValueError, OSError) as error:
+                self._print_error(clip, error)
+                yield False
+            else:
+                if drawn and not self.as_json:
+                    _print(f"  drawn in {drawn}")
+                yield True
+
+    def _print_error(self, file: str, error: Exception) -> None:
+        if self.as_json:
+            _print(json.dumps({"image": file, "error": str(error)}))
+        tqdm.write(f"boxsieve: {error}", file=sys.stderr)
+
+
+def _print(text: str) -> None:
+    # The terminal may lack a label's letters, and a file's name need not be text at all.
+    tqdm.write(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    sys.stdout.flush()
+
+
+def _is_clip(file: str) -> bool:
+    if not os.path.isfile(file) or _is_meant_as_photo(Path(file)):
+        return False
+    return bool(import_extra("boxsieve.cli.video_run", "client").is_meant_as_clip(file))
 
 
 def _readable_twice(photo: str) -> PhotoLike:
@@ -119,17 +179,18 @@ def _checked(photo: str, outcome: Detections | Exception) -> Detections:
     return outcome
 
 
-def _picture_paths(photos: Sequence[str], folder: Path) -> list[Path | None]:
+def _picture_paths(photos: Sequence[str], clips: Collection[str], folder: Path) -> list[Path | None]:
     """Name each picture after its photo. None overwrites a photo or another picture of this run."""
     folder.mkdir(parents=True, exist_ok=True)
     taken = {Path(photo).resolve() for photo in photos}
-    numbers: dict[str, Iterator[int]] = {}
+    numbers: dict[tuple[str, str], Iterator[int]] = {}
     pictures: list[Path | None] = []
     for photo in photos:
         stem = os.fsencode(Path(photo).stem)[:_LONGEST_STEM_BYTES].decode(errors="ignore")
-        for number in numbers.setdefault(stem, itertools.count(1)):
-            picture = folder / (f"{stem}_boxes.jpg" if number == 1 else f"{stem}_boxes_{number}.jpg")
-            if picture.resolve() not in taken:
+        suffixes = (".mp4",) if photo in clips else (".jpg", ".png")  # `save_picture` chooses
+        for number in numbers.setdefault((stem, suffixes[0]), itertools.count(1)):
+            picture = folder / ((f"{stem}_boxes" if number == 1 else f"{stem}_boxes_{number}") + suffixes[0])
+            if not any(picture.with_suffix(suffix).resolve() in taken for suffix in suffixes):
                 break
         taken.add(picture.resolve())
         pictures.append(picture)
@@ -144,5 +205,4 @@ def _as_text(photo: str, found: Detections, picture: Path | None) -> str:
         lines.append(f"  {label:<{width}}  {score:.2f}  [{', '.join(f'{value:.0f}' for value in box)}]")
     if picture is not None:
         lines.append(f"  drawn in {picture}")
-    # The terminal may lack a label's letters, and a file's name need not be text at all.
-    return "\n".join(lines).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+    return "\n".join(lines)

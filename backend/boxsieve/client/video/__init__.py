@@ -1,0 +1,1 @@
+"""Clips, through PyAV: their frames as pictures, and pictures as a clip."""
