@@ -74,6 +74,11 @@ def model_processes(server, model):
     return pids
 
 
+def regions(server):
+    """Return the files of shared memory that its models have."""
+    return set(Path("/dev/shm").glob(f"{server._scratch.name}_*"))
+
+
 def memory_bytes(pid, field):
     """Return a figure from the process's status page, such as VmRSS."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()

@@ -82,4 +82,4 @@ def test_a_plan_that_tritons_own_backend_refuses_gets_the_command(
         pass
     command = f"boxsieve build {shlex.quote(str(export))}, or {shlex.quote(str(export / BUILD_SCRIPT))} --rebuild"
     assert str(caught.value).endswith(command) is gives_command
-    assert show_log or complaint in str(caught.value)
+    assert complaint in str(caught.value)

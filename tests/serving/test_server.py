@@ -19,7 +19,7 @@ from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.scheduling import scheduling
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.installation import set_up_triton
-from boxsieve.launcher.probes import fetch
+from boxsieve.launcher.probes import children, fetch
 from boxsieve.launcher.server import Server
 from tests.serving.live import PATIENCE, Client, metric, processes, wait_for
 from tests.serving.models import Gate, two_step_ensemble
@@ -47,9 +47,8 @@ def launch(command):
     """Yield once Triton has started the process of a model."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
-            wait_for(lambda: any(len(processes(int(pid))) > 1 for pid in children.read_text().split()))
-            triton = int(children.read_text())
+            wait_for(lambda: any(len(processes(pid)) > 1 for pid in children(process.pid)))
+            (triton,) = children(process.pid)
             (backends,) = (word for word in processes(triton)[triton] if word.startswith("--backend-directory="))
             yield Launched(process, triton, Path(backends.partition("=")[2]).parent)
         finally:
@@ -100,15 +99,13 @@ def test_triton_stops_when_its_launcher_is_killed(one_model, tmp_path_factory, m
     assert not launched.shared_memory()
 
 
-@pytest.mark.parametrize("victim", ["triton", "model"])
-def test_a_killed_process_ends_the_server_so_that_a_supervisor_restarts_it(one_model, victim, capfd):
+def test_a_killed_model_ends_the_server_so_that_a_supervisor_restarts_it(one_model, capfd):
     with launch([*SERVE, one_model, *FREE_PORTS, "--triton-args=--exit-timeout-secs=1"]) as launched:
         launched.addresses()
         model, *_ = processes(launched.triton).keys() - {launched.triton}
-        os.kill(model if victim == "model" else launched.triton, signal.SIGKILL)
+        os.kill(model, signal.SIGKILL)
         assert launched.process.wait(PATIENCE) == 1
-    cause = f"a model's process ({model}) ended with 'Killed'" if victim == "model" else "Triton exited with status -9"
-    assert f"boxsieve: {cause}" in capfd.readouterr().err
+    assert f"boxsieve: a model's process ({model}) ended with 'Killed'" in capfd.readouterr().err
     assert_nothing_is_left(launched)
 
 

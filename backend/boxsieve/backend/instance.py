@@ -11,9 +11,11 @@ import triton_python_backend_utils as triton
 
 from boxsieve.backend.metrics import Publisher
 from boxsieve.backend.triton_config import read_config
+from boxsieve.core import shared_memory
 from boxsieve.core.engine import Array
-from boxsieve.core.errors import RefusalError
+from boxsieve.core.errors import BoxsieveError, RefusalError
 from boxsieve.steps.model import Model
+from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.step import Answer, Request
 from boxsieve.steps.totals import Totals
 from boxsieve.tensorrt import runtime
@@ -29,6 +31,9 @@ class Instance:
 
     def __init__(self, arguments: dict[str, str], load_plan: Callable[[Path], LoadedPlan] = runtime.load_plan) -> None:
         config = read_config(arguments)
+        _check_numpy(config)
+        if warning := shared_memory.shortage():  # Triton logs nothing when a request finds no room there
+            triton.Logger.log_warn(f"{config.name}: {warning}")
         self._name, self._totals = config.name, Totals()
         self._model = Model(config, self._totals, triton.Logger.log_warn, load_plan)
         self._byte_inputs = {name for name, tensor in config.inputs.items() if tensor.data_type == "TYPE_STRING"}
@@ -66,7 +71,10 @@ class Instance:
 
     def _respond(self, request: Request, answer: Answer) -> Any:
         if not isinstance(answer, Exception):
-            return triton.InferenceResponse([_output(name, answer[name]) for name in request.wanted_outputs or ()])
+            try:
+                return triton.InferenceResponse([_output(name, answer[name]) for name in request.wanted_outputs or ()])
+            except Exception as failure:
+                answer = failure
         if isinstance(answer, RefusalError):
             self._totals.refusals += 1
             error = triton.TritonError(str(answer), triton.TritonError.INVALID_ARG)
@@ -75,6 +83,18 @@ class Instance:
             triton.Logger.log_error(f"{self._name}: {''.join(traceback.format_exception(answer))}")
             error = triton.TritonError(f"{type(answer).__name__}: {answer}", triton.TritonError.INTERNAL)
         return triton.InferenceResponse([], error)
+
+
+def _check_numpy(config: ModelConfig) -> None:
+    """A Triton that was built for NumPy 1 garbles BYTES tensors under NumPy 2, and the model's process aborts."""
+    names = [name for name, each in {**config.inputs, **config.outputs}.items() if each.data_type == "TYPE_STRING"]
+    if _NUMPY_1 or not names:
+        return
+    if triton.Tensor.from_dlpack("probe", np.arange(2, dtype=np.uint8)).as_numpy().tolist() != [0, 1]:
+        raise BoxsieveError(
+            f"this Triton cannot pass BYTES tensors such as '{names[0]}' under NumPy {np.__version__}: "
+            "pip install 'numpy<2'"
+        )
 
 
 def _parameters(request: Any) -> dict[str, Any]:
@@ -89,7 +109,7 @@ def _output(name: str, array: Array) -> Any:
     if 0 in array.shape:  # Triton shares GPU memory by its address, and an empty array has none
         return triton.Tensor(name, np.empty(array.shape, array.dtype))
     if isinstance(array, np.ndarray):
-        if _NUMPY_1:
+        if _NUMPY_1 or array.dtype == object:
             return triton.Tensor(name, array)
         array = np.require(array, requirements=["C", "W"])  # what DLPack can export
     return triton.Tensor.from_dlpack(name, array)

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from boxsieve.launcher.triton_process import ending
 from boxsieve.tensorrt.script import BUILD_SCRIPT
 
 # What Triton's own TensorRT backend says of a plan from another version or card, and of a missing one.
@@ -13,20 +14,16 @@ _BAD_PLAN = re.compile(r"unable to create TensorRT engine|unable to load plan fi
 
 def cause_in_log(log: str, status: int, models: Sequence[Path]) -> str:
     errors = re.findall(r'^E\d{4} .*?\] "?(.*?)"?$', log, re.MULTILINE)
+    errors = [error for error in errors if not error.startswith("CudaDriverHelper")]  # logged at each start on a CPU
     about_models = [error for error in errors if re.match("failed to load|Poll failed|Invalid", error)]
-    causes = about_models or errors or log.splitlines()[-1:] or [f"status {status}"]
+    if status < 0 and not about_models:
+        return f"it {ending(status)}"
+    causes = about_models or errors or log.splitlines()[-1:] or [f"it {ending(status)}"]
     cause = str(causes[0]).split("\\n")[0]  # the rest is a traceback
     failed = [model for model in models if cause.startswith(f"failed to load '{model.name}'")]
     if _BAD_PLAN.search(cause) and (command := _rebuilding(failed)):
         return f"{cause.rstrip('. ')}. Build the plans for this TensorRT and card: {command}"
     return cause
-
-
-def cause_in_shown_log(status: int, native_plans: Sequence[Path]) -> str:
-    """For a log that went straight to the terminal. Our own plan backend has named the command there already."""
-    cause = f"it exited with status {status}; its log is above"
-    command = _rebuilding(native_plans)
-    return f"{cause}. If a plan did not load, build it for this TensorRT and card: {command}" if command else cause
 
 
 def _rebuilding(models: Sequence[Path]) -> str:

@@ -4,11 +4,11 @@ import contextlib
 import http.client
 import json
 import os
-import signal
 import socket
 import time
 from http import HTTPStatus
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from boxsieve.backend.metrics import PUBLISH_SECONDS
@@ -26,15 +26,20 @@ def is_listening(host: str, port: int) -> bool:
     return True
 
 
-def killed_children(parent: int) -> dict[int, str]:
-    """Return the children that a signal ended and that the parent has not collected, with the signal in words."""
-    killed = {}
+class Child(NamedTuple):
+    words: list[str]  # its command line
+    status: int | None  # its return code, if it has ended and its parent has not collected it
+
+
+def children(parent: int) -> dict[int, Child]:
+    found = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):  # it is gone by now
             state, its_parent, *_, wait_status = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
-            if state == b"Z" and int(its_parent) == parent and os.WIFSIGNALED(int(wait_status)):
-                killed[int(pid)] = str(signal.strsignal(os.WTERMSIG(int(wait_status))))
-    return killed
+            if int(its_parent) == parent:
+                words = os.fsdecode(Path("/proc", pid, "cmdline").read_bytes()).split("\0")
+                found[int(pid)] = Child(words, os.waitstatus_to_exitcode(int(wait_status)) if state == b"Z" else None)
+    return found
 
 
 def broken_models(http_address: str) -> set[str]:

@@ -1,6 +1,7 @@
 """Running tritonserver as a child process that leaves nothing behind."""
 
 import contextlib
+import logging
 import os
 import re
 import signal
@@ -9,18 +10,21 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn, Self
 
+from boxsieve.core import shared_memory
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.cuda_pool import cuda_pool_mb_for
-from boxsieve.launcher.failed_start import cause_in_log, cause_in_shown_log
 from boxsieve.launcher.installation import Installation, accepted_options, set_up_triton
-from boxsieve.launcher.probes import broken_models, is_listening, killed_children, wait_until_idle
+from boxsieve.launcher.model_checks import check_python_models, check_scratch
+from boxsieve.launcher.probes import broken_models, children, wait_until_idle
+from boxsieve.launcher.readiness import wait_until_ready
 from boxsieve.launcher.repositories import Repositories
 from boxsieve.launcher.shipped import OPERATOR_MODELS
+from boxsieve.launcher.supervisor import Supervisor
+from boxsieve.launcher.triton_process import Launch, TritonProcess, ending
 
 LOOPBACK = "127.0.0.1"
 # Triton's own 64 MiB, since 25.06, is less than a request with the largest photo. This holds that photo in base64, or
@@ -28,14 +32,13 @@ LOOPBACK = "127.0.0.1"
 _HTTP_INPUT_BYTES = 256 << 20
 _IDLE_WAIT_SECONDS = 20
 _DRAIN_SECONDS = 30
-_POLL_SECONDS = 0.05
 _WATCH_SECONDS = 2
-# Asks Linux (PR_SET_PDEATHSIG) to stop Triton should this process be killed outright, and then becomes Triton.
-_STOP_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
 
 
 class Server:
     """Triton with the boxsieve backend. It is ready inside the `with` block, and gone after it.
+
+    If Triton crashes, it is started again on the same ports, whether or not anyone is in `wait`.
 
     Without `repositories` it serves the operator models. With `models` it loads only those, and the steps of those
     that are ensembles. A port of 0 is a free one. `grpc_url` and `http_url` are "host:port", as tritonclient takes
@@ -85,8 +88,8 @@ class Server:
 
     @property
     def pid(self) -> int:
-        """Triton's process, which also leads the process group of its models."""
-        return self._process.pid
+        """Triton's process, which also leads the process group of its models. A restart changes it."""
+        return self._triton.pid
 
     def __enter__(self) -> Self:
         self._repositories = Repositories(self._folders, self._model_names)
@@ -96,11 +99,16 @@ class Server:
                 cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
             self._reserve_ports(cleanup)
             self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="boxsieve_")))
-            self._launch()
-            self._was_ready = False
-            cleanup.callback(self._stop)
-            self._wait_until_ready()
-            self._was_ready = True
+            check_scratch(self._scratch)
+            self._supervisor = Supervisor(self._launch(), self._wait_until_ready)
+            cleanup.callback(self._supervisor.stop, self._drain)
+            self._supervisor.start()
+            try:
+                self._supervisor.ready.result()
+            except BoxsieveError as error:
+                raise BoxsieveError(f"Triton did not start: {error}") from None
+            if warning := shared_memory.shortage():
+                logging.getLogger(__name__).warning(warning)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -110,17 +118,21 @@ class Server:
     def wait(self) -> int:
         """Block until Triton exits by itself, and return its status.
 
-        Raises if a model's process is killed, since Triton never replaces it and fails its requests from then on.
-        Before 26.04 such a process stays a zombie. Later Tritons collect it, and its model is no longer ready.
+        A crash does not count, unless five starts in a row then fail, which raises. So does a model's process that is
+        killed, since Triton never replaces it and fails its requests from then on. Before 26.04 such a process stays a
+        zombie. Later Tritons collect it, and its model is no longer ready.
         """
-        killed_before, broken_before = dict[int, str](), set[str]()
+        killed_before, broken_before = dict[int, int](), set[str]()
         while True:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return self._process.wait(_WATCH_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                return self._supervisor.status.result(_WATCH_SECONDS)
+            if self._triton.is_loading:
+                killed_before, broken_before = {}, set()
+                continue
             # Each must show twice: what Triton itself kills or unloads is soon gone.
-            killed = killed_children(self.pid)
+            killed = {pid: status for pid, (_, status) in children(self.pid).items() if status and status < 0}
             for pid in killed.keys() & killed_before.keys():
-                raise BoxsieveError(f"a model's process ({pid}) ended with '{killed[pid]}': is memory short?")
+                raise BoxsieveError(f"a model's process ({pid}) {ending(killed[pid])}: is memory short?")
             broken = broken_models(self.http_url)
             if names := ", ".join(sorted(broken & broken_before)):
                 raise BoxsieveError(f"{names} is no longer ready, as when its process has ended: is memory short?")
@@ -128,6 +140,11 @@ class Server:
 
     def log(self) -> str:
         return (self._scratch / "log").read_text(errors="replace")
+
+    @property
+    def _triton(self) -> TritonProcess:
+        assert self._supervisor.triton is not None  # it is set before the `with` block starts
+        return self._supervisor.triton
 
     @property
     def _local_host(self) -> str:
@@ -152,23 +169,20 @@ class Server:
             # Given a name such as localhost, Triton reports that HTTP has started, but nobody can connect.
             self._host, self._ports[service] = holder.getsockname()[:2]
 
-    def _launch(self) -> None:
+    def _launch(self) -> Launch:
         executable, environment = set_up_triton(self._scratch / "backends")
         environment |= self._environment
         newer = self._newer_arguments(accepted_options(Installation(executable, environment)))
-        command = [str(executable), *self._arguments(), *newer, *self._triton_arguments]  # the last one counts
-        if _on_main_thread():  # the signal would come when the launching thread ends
-            command = [sys.executable, "-I", "-S", "-c", _STOP_WITH_PARENT, *command]
-        with (self._scratch / "log").open("wb") as log:
-            self._process = subprocess.Popen(
-                command,
-                env=environment,
-                cwd=self._scratch if _shadows_the_backend() else None,  # else paths in arguments may be relative
-                stdin=subprocess.DEVNULL,
-                stdout=sys.__stderr__ if self._show_log else log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C reaches only this process, which stops Triton in order
-            )
+        if not re.search("--model-control-mode[= ]explicit", " ".join(self._triton_arguments)):  # else not all load
+            check_python_models(self._repositories.models, self._scratch / "backends")
+        return Launch(
+            command=[str(executable), *self._arguments(), *newer, *self._triton_arguments],  # the last one counts
+            environment=environment,
+            working_folder=self._scratch if _shadows_the_backend() else None,  # else paths in arguments may be relative
+            region_prefix=f"{self._scratch.name}_",
+            log_file=self._scratch / "log",
+            show_log=self._show_log,
+        )
 
     def _arguments(self) -> list[str]:
         arguments = [
@@ -200,37 +214,18 @@ class Server:
             return self._host
         return f"[{self._host}]" if service == "grpc" else f"ipv6:{self._host}"
 
-    def _wait_until_ready(self) -> None:
-        """Triton opens its ports once every model is loaded, and exits if one cannot be."""
+    def _wait_until_ready(self, triton: TritonProcess) -> None:
         turned_off = re.findall(r"--allow-(\w+)[= ](?:false|off|0)", " ".join(self._triton_arguments).lower())
-        for service in self._ports.keys() - turned_off:
-            while not is_listening(self._local_host, self._ports[service]):
-                if self._process.poll() is not None:
-                    raise BoxsieveError(f"Triton did not start: {self._cause_of_exit()}")
-                time.sleep(_POLL_SECONDS)
+        ports = {service: port for service, port in self._ports.items() if service not in turned_off}
+        wait_until_ready(triton, self._local_host, ports, self._repositories.models)
 
-    def _cause_of_exit(self) -> str:
-        status, models = self._process.returncode, self._repositories.models
-        if not self._show_log:
-            return cause_in_log(self.log(), status, models)
-        has_own_plan_backend = (self._scratch / "backends" / "tensorrt").is_symlink()
-        return cause_in_shown_log(status, models if has_own_plan_backend else [])
-
-    def _stop(self) -> None:
-        try:
-            if self._was_ready:  # while it loads models, Triton puts off SIGTERM, and has nothing to answer
-                # Once Triton is stopping, it refuses the remaining steps of the ensemble requests in flight.
-                if self._repositories.may_have_ensemble():
-                    wait_until_idle(self._address("metrics"), _IDLE_WAIT_SECONDS)
-                self._process.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(2 * _DRAIN_SECONDS)
-        finally:  # also on a second Ctrl-C
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            for region in Path("/dev/shm").glob(f"{self._scratch.name}_*"):
-                region.unlink(missing_ok=True)
+    def _drain(self, triton: TritonProcess) -> None:
+        # Once Triton is stopping, it refuses the remaining steps of the ensemble requests in flight.
+        if self._repositories.may_have_ensemble():
+            wait_until_idle(self._address("metrics"), _IDLE_WAIT_SECONDS)
+        triton.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            triton.wait(2 * _DRAIN_SECONDS)
 
 
 def exit_in_order(status: int) -> NoReturn:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from boxsieve.core.engine import Array, Space, Survivors
-from boxsieve.core.errors import BadValueError, BoxsieveError
+from boxsieve.core.errors import BadValueError, BoxsieveError, RefusalError
 from boxsieve.cpu.engine import CPU_ENGINE
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.cuda.engine import CudaSurvivors
@@ -80,6 +80,8 @@ class OperatorStep:
             raise BadValueError(
                 None, f"the request took longer than this model's limit_seconds of {self._seconds:g}"
             ) from None
+        except RefusalError:
+            raise
         except Exception as error:
             raise BoxsieveError(f"the engine failed: {type(error).__name__}: {error}") from error
         finally:

@@ -1,0 +1,93 @@
+"""Keeping Triton running: 2.51 crashes when gRPC deadlines expire, and no setting avoids that."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.launcher.triton_process import Launch, TritonProcess, ending
+
+MOST_FAILED_STARTS = 5
+_PAUSE_SECONDS = 1  # after a failed start, and doubled after each: what Triton lacked may be on its way
+
+
+class Supervisor:
+    """A thread that starts Triton, and starts it again whenever a signal ends it, as in a crash.
+
+    `ready` is done after the first start, which is not repeated if it fails. `status` is done once Triton has exited
+    by itself, or has been given up on. `wait_until_ready` raises a `BoxsieveError` for a start that fails.
+    """
+
+    def __init__(self, launch: Launch, wait_until_ready: Callable[[TritonProcess], None]) -> None:
+        self._launch, self._wait_until_ready = launch, wait_until_ready
+        self.triton: TritonProcess | None = None
+        self.ready: Future[None] = Future()
+        self.status: Future[int] = Future()
+        self._stopping, self._launching = threading.Event(), threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="boxsieve-supervisor", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self, drain: Callable[[TritonProcess], None]) -> None:
+        try:
+            with self._launching:
+                self._stopping.set()
+            # While it loads models, Triton puts off SIGTERM, and has nothing to answer.
+            if self.triton and not self.triton.is_loading and self.triton.poll() is None:
+                drain(self.triton)
+        finally:  # also on a second Ctrl-C
+            if self.triton:
+                self.triton.kill()
+            if self._thread.is_alive():
+                self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            triton = self._start()
+            self.ready.set_result(None)
+            while True:
+                status = triton.wait()
+                triton.clean_up()
+                if status >= 0 or self._stopping.is_set() or not (restarted := self._restart(status)):
+                    break
+                triton = restarted
+            self.status.set_result(status)
+        except Exception as error:
+            (self.status if self.ready.done() else self.ready).set_exception(error)
+
+    def _start(self) -> TritonProcess:
+        with self._launching:
+            if self._stopping.is_set():
+                raise BoxsieveError("it was stopped")
+            self.triton = triton = TritonProcess(self._launch)
+        try:
+            self._wait_until_ready(triton)
+        except Exception:
+            triton.clean_up()
+            raise
+        return triton
+
+    def _restart(self, status: int) -> TritonProcess | None:
+        """Return the new Triton, or None if it is no longer wanted."""
+        self._log(f"Triton {ending(status)}, and boxsieve is starting it again. Requests in flight have failed")
+        for start in range(1, MOST_FAILED_STARTS + 1):
+            try:
+                triton = self._start()
+            except (BoxsieveError, OSError) as error:
+                if self._stopping.is_set():
+                    return None
+                cause = error
+                self._log(f"Triton did not start (attempt {start} of {MOST_FAILED_STARTS}): {cause}")
+                if start < MOST_FAILED_STARTS:
+                    self._stopping.wait(_PAUSE_SECONDS * 2 ** (start - 1))
+            else:
+                self._log("Triton is ready again, on the same ports")
+                return triton
+        raise BoxsieveError(f"Triton {ending(status)}, and {MOST_FAILED_STARTS} starts in a row failed: {cause}")
+
+    def _log(self, event: str) -> None:
+        logging.getLogger(__name__).warning(event)
+        with self._launch.log_file.open("a") as log:
+            print(event, file=log)

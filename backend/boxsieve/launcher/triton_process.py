@@ -1,0 +1,86 @@
+"""One run of tritonserver, and the removal of all that it leaves behind."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from boxsieve.core import shared_memory
+
+# Asks Linux (PR_SET_PDEATHSIG) to stop Triton when the thread that started it ends, and then becomes Triton.
+_STOP_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
+_LAST_LINES_SECONDS = 5
+
+
+class Launch(NamedTuple):
+    """How Triton is started. It is the same at each start."""
+
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    working_folder: Path | None
+    region_prefix: str  # of its files in /dev/shm
+    log_file: Path
+    show_log: bool
+
+
+class TritonProcess(subprocess.Popen[bytes]):
+    """It lives no longer than the thread that made it. A log that is shown is kept only while `is_loading`."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self.is_loading, self._is_cleaned_up = launch, True, False
+        with launch.log_file.open("ab") as log:
+            self._log_start = log.tell()
+            super().__init__(
+                [sys.executable, "-I", "-S", "-c", _STOP_WITH_PARENT, *launch.command],
+                env=launch.environment,
+                cwd=launch.working_folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE if launch.show_log else log,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                start_new_session=True,  # Ctrl-C reaches only this process, which stops Triton in order
+            )
+        self._relay = threading.Thread(target=self._show_log, name="boxsieve-log", daemon=True)
+        self._relay.start()
+
+    def log(self) -> str:
+        """Return the log of this run alone."""
+        with self._launch.log_file.open("rb") as log:
+            log.seek(self._log_start)
+            return log.read().decode(errors="replace")
+
+    def clean_up(self) -> None:
+        """End Triton and its models' processes, which outlive a crash, and free their shared memory."""
+        if self._is_cleaned_up:  # its id may be another process's by now
+            return
+        self._is_cleaned_up = True
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.wait()
+        with contextlib.suppress(ChildProcessError):
+            while True:  # as a container's first process, this one inherits them
+                os.waitpid(-self.pid, 0)
+        for region in shared_memory.FOLDER.glob(f"{self._launch.region_prefix}*"):
+            region.unlink(missing_ok=True)
+        self._relay.join(_LAST_LINES_SECONDS)
+
+    def _show_log(self) -> None:
+        if self.stdout is None:
+            return
+        with self.stdout, self._launch.log_file.open("ab", buffering=0) as log:
+            while text := self.stdout.read(1 << 16):
+                with contextlib.suppress(OSError):  # Triton would block if a closed terminal ended this thread
+                    if self.is_loading:
+                        log.write(text)
+                    while text:
+                        text = text[os.write(2, text) :]
+
+
+def ending(status: int) -> str:
+    """Put a process's return code in words."""
+    return f"ended with '{signal.strsignal(-status)}'" if status < 0 else f"exited with status {status}"
