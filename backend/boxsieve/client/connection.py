@@ -56,15 +56,9 @@ _CAUSES = {
 
 
 class CallError(Exception):
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+    def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
-        # The words decide first, since an ensemble does not keep its step's status.
-        if _BUSY.search(message):
-            self.cause = Cause.BUSY
-        elif _NO_MODEL.search(message):
-            self.cause = Cause.NO_MODEL
-        else:
-            self.cause = _CAUSES.get(code, Cause.FAILED)
+        self.cause = cause
 
 
 class Connection:
@@ -92,7 +86,8 @@ class Connection:
         await _ended(call)
         if call.code() is not grpc.StatusCode.OK:
             self._check_is_open()
-            raise CallError(call.code(), call.details() or call.code().name)
+            message = call.details() or call.code().name
+            raise CallError(_cause(call.code(), message), message)
         self.has_answered = True
         return call.result()
 
@@ -109,6 +104,13 @@ class Connection:
     def _check_is_open(self) -> None:
         if self._is_closed:
             raise BoxsieveError("the client is closed")
+
+
+def _cause(code: grpc.StatusCode, message: str) -> Cause:
+    """The words decide first: Triton calls a full queue and a missing model unavailable too."""
+    if _BUSY.search(message):
+        return Cause.BUSY
+    return Cause.NO_MODEL if _NO_MODEL.search(message) else _CAUSES.get(code, Cause.FAILED)
 
 
 async def _ended(call: grpc.Future) -> None:

@@ -18,6 +18,10 @@ _FEWEST_IN_FLIGHT = 4  # even with a batch of one, an ensemble's steps work on d
 _MOST_IN_FLIGHT = 32  # within the queue of an exported network
 
 
+class NoModelError(BoxsieveError):
+    pass
+
+
 class Description(NamedTuple):
     name: str
     labels: tuple[str, ...]  # by class id, and empty if the model has none
@@ -50,7 +54,7 @@ async def read_description(connection: Connection, model: str) -> Description:
     config = await _config_of(connection, model)
     if not _takes_photos(config):
         suitable = ", ".join(await _photo_models(connection)) or "none, so write one with boxsieve export"
-        raise BoxsieveError(f"{connection.url} has no model {model!r} that detects in photos: it has {suitable}")
+        raise NoModelError(f"{connection.url} has no model {model!r} that detects in photos: it has {suitable}")
     readers = [step.model_name for step in config.ensemble_scheduling.step if INPUT in step.input_map.values()]
     reader = await _config_of(connection, readers[0]) if readers else config
     return Description(model, _labels(config), _outputs(config), max(config.max_batch_size, 1), _limits(reader))

@@ -88,7 +88,7 @@ class Detections:
         if read.size != (self.width, self.height):
             sizes = f"{self.width} x {self.height}, got {read.size[0]} x {read.size[1]}"
             raise BadValueError(read.name, f"expected the photo of these detections, which is {sizes}")
-        picture = read.decode()
+        picture = read.decode().whole()
         draw_detections(picture, list(self))
         return picture
 

@@ -8,9 +8,11 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 import numpy as np
 from PIL import Image
 
+from boxsieve.client.pixels import Pixels
 from boxsieve.core.errors import BadTypeError, BadValueError
 from boxsieve.steps.limits import PhotoLimits
-from boxsieve.steps.photos import decode_photo, open_photo, upright_size
+from boxsieve.steps.photo_formats.orientation import QUARTER_TURNS
+from boxsieve.steps.photos import load_photo, open_photo, upright_size
 
 PhotoLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | np.ndarray
 
@@ -28,7 +30,7 @@ class NamedBytes(io.BytesIO):
 class Photo(NamedTuple):
     name: str  # for errors
     size: tuple[int, int]  # upright width and height
-    source: bytes | Path | Image.Image | np.ndarray  # a file stays on disk only if it is too large to send
+    source: bytes | Path | Pixels  # a file stays on disk only if it is too large to send
 
     @property
     def held_bytes(self) -> int:
@@ -38,14 +40,11 @@ class Photo(NamedTuple):
     def decoded_bytes(self) -> int:
         return 4 * self.size[0] * self.size[1]
 
-    def decode(self) -> Image.Image:
-        """Return a new image, upright and in RGB."""
-        if isinstance(self.source, np.ndarray):
-            return Image.fromarray(self.source)
-        if isinstance(self.source, Image.Image):
-            return decode_photo(self.source.copy(), self.name)
+    def decode(self) -> Pixels:
+        if isinstance(self.source, Pixels):
+            return self.source
         with io.BytesIO(self.source) if isinstance(self.source, bytes) else self.source.open("rb") as file:
-            return decode_photo(open_photo(file, self.name), self.name)
+            return Pixels(self.name, self.size, *load_photo(open_photo(file, self.name), self.name))
 
     def encode(self, limits: PhotoLimits) -> bytes:
         """Return a file as it is, and pixels without loss. What the model would refuse is not sent."""
@@ -54,7 +53,7 @@ class Photo(NamedTuple):
         if isinstance(source, Path):
             limits.check_bytes(self.name, source.stat().st_size)
             return source.read_bytes()
-        encoded = source if isinstance(source, bytes) else encode_pixels(self.decode(), limits)
+        encoded = source if isinstance(source, bytes) else encode_pixels(source.whole(), limits)
         limits.check_bytes(self.name, len(encoded))
         return encoded
 
@@ -63,7 +62,8 @@ def read_photo(photo: PhotoLike, unnamed: str, *, copy: bool = False, most_bytes
     """Check a photo and learn its size, without decoding a file. With `copy`, its owner may then reuse or close it."""
     if isinstance(photo, np.ndarray):
         _check_array(photo, unnamed)
-        return Photo(unnamed, (photo.shape[1], photo.shape[0]), photo.copy() if copy else photo)
+        size = photo.shape[1], photo.shape[0]
+        return Photo(unnamed, size, Pixels(unnamed, size, photo.copy() if copy else photo))
     if isinstance(photo, Image.Image):
         return _read_image(photo, os.fsdecode(getattr(photo, "filename", "")) or unnamed, copy)
     if isinstance(photo, bytes | bytearray | memoryview):
@@ -105,14 +105,11 @@ def _check_array(array: np.ndarray, name: str) -> None:
 
 
 def _read_image(image: Image.Image, name: str, copy: bool) -> Photo:
-    try:
-        image.load()
-        size = upright_size(image)
-    except Exception as error:  # Pillow's readers raise many types on damaged or closed files
-        raise BadValueError(name, f"the photo cannot be read: {error!r}") from error
+    stored, orientation = load_photo(image, name)
+    size = stored.size[::-1] if orientation in QUARTER_TURNS else stored.size
     if not all(size):
         raise BadValueError(name, f"expected a photo with pixels, got one of {size[0]} x {size[1]}")
-    return Photo(name, size, image.copy() if copy else image)
+    return Photo(name, size, Pixels(name, size, stored.copy() if copy else stored, orientation))
 
 
 def _read_file(opened: BinaryIO, name: str) -> Photo:

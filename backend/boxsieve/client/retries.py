@@ -46,10 +46,10 @@ class Retries:
     def _may_pass(self, error: CallError) -> bool:
         if error.cause is Cause.AWAY:  # an address that has never answered is more likely wrong
             return self._connection.has_answered or self._waits_for_start
-        return error.cause is Cause.BUSY
+        return error.cause in (Cause.BUSY, Cause.NO_MODEL)
 
     def _warn_once(self, error: CallError) -> None:
-        if error.cause is Cause.AWAY and self._connection.has_answered and not self._is_away:
+        if error.cause is not Cause.BUSY and self._connection.has_answered and not self._is_away:
             self._is_away = True
             _log.warning("%s is away: trying again for up to %g s (%s)", self._connection.url, self._deadline, error)
 
@@ -63,10 +63,10 @@ class Retries:
             return BoxsieveError(f"{start}no Triton gRPC service answers at {url}: {advice} ({error})")
         if error.cause is Cause.AWAY:
             return BoxsieveError(f"{start}{url} did not come back within {within} ({error})")
+        if error.cause is Cause.NO_MODEL:
+            return BoxsieveError(f"{start}the model did not come back within {within} ({error})")
         if error.cause is Cause.BUSY:
             return TimeoutError(f"{start}{url} was still too busy after {within} ({error})")
         if error.cause is Cause.SILENT:
             return TimeoutError(f"{start}{url} gave no answer within {within}")
-        return (
-            ValueError(f"{start}{error}") if photo and error.cause is Cause.FAILED else BoxsieveError(f"{start}{error}")
-        )
+        return ValueError(f"{start}{error}") if photo else BoxsieveError(f"{url}: {error}")

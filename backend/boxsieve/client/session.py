@@ -1,28 +1,30 @@
 """The coroutines behind both clients: a model's description, one request, and a photo's requests."""
 
 import asyncio
-import functools
+import math
 import time
 from collections.abc import Callable
 
 from boxsieve.client.connection import CallError, Cause, Connection
-from boxsieve.client.description import Description, read_description
+from boxsieve.client.description import Description, NoModelError, read_description
 from boxsieve.client.detections import Detections
 from boxsieve.client.inputs import Photo, PhotoLike, read_photo
 from boxsieve.client.merging import merge_views
 from boxsieve.client.messages import read_response, write_request
 from boxsieve.client.options import Options, positive
 from boxsieve.client.retries import Retries
-from boxsieve.client.tiles import TiledPhoto, View
+from boxsieve.client.tiles import View, encode_view, plan_views
 
 # Less than a restart takes, so that a model which was exported anew never gets the earlier one's labels.
 _FRESH_SECONDS = 1.0
+_TILE_PIXELS_IN_FLIGHT = 16_000_000  # of one photo, so that large tiles do not hold it several times over
 
 
 class Session:
     def __init__(self, connection: Connection, retries: Retries) -> None:
         self.connection, self._retries = connection, retries
-        self._described: dict[str, tuple[Description, float]] = {}
+        self._described: dict[str, Description] = {}
+        self._fresh_until: dict[str, float] = {}
 
     async def describe(self, model: str, photo: str | None = None) -> Description:
         return await self._retries.run(lambda _: self._description(model), photo)
@@ -41,20 +43,22 @@ class Session:
                 response = await self.connection.call("ModelInfer", written[description], seconds)
             except CallError as error:
                 if error.cause is not Cause.BUSY:
-                    self._described.pop(model, None)
+                    self._fresh_until.pop(model, None)
                 raise
             return read_response(description, response, size)
 
         return await self._retries.run(attempt, name)
 
     async def _description(self, model: str) -> Description:
-        known = self._described.get(model)
-        if known is None or time.monotonic() > known[1]:
-            known = self._described[model] = (
-                await read_description(self.connection, model),
-                time.monotonic() + _FRESH_SECONDS,
-            )
-        return known[0]
+        if time.monotonic() > self._fresh_until.get(model, -math.inf):
+            try:
+                self._described[model] = await read_description(self.connection, model)
+            except NoModelError as error:
+                if model in self._described:  # as while its server stops, or loads it again
+                    raise CallError(Cause.NO_MODEL, str(error)) from error
+                raise
+            self._fresh_until[model] = time.monotonic() + _FRESH_SECONDS
+        return self._described[model]
 
 
 class Run:
@@ -85,15 +89,19 @@ class Run:
         return self._options.tile is not None and max(photo.size) > self._options.tile
 
     async def _detect_in_views(self, photo: Photo) -> tuple[list[View], list[Detections]]:
-        _, tile, overlap = self._options
+        (_, tile, overlap), limits = self._options, self._model.limits
         assert tile is not None
-        tiled = await asyncio.to_thread(TiledPhoto, photo, tile, overlap, self._model.limits)
-        requests = [
-            asyncio.ensure_future(self._ask(photo.name, view.size, functools.partial(tiled.encode, view)))
-            for view in tiled.views
-        ]
+        views = plan_views(photo, tile, overlap, limits)
+        pixels = await asyncio.to_thread(photo.decode)
+        room = asyncio.Semaphore(max(_TILE_PIXELS_IN_FLIGHT // math.prod(views[1].size), 1))
+
+        async def ask(view: View) -> Detections:
+            async with room:
+                return await self._ask(photo.name, view.size, lambda: encode_view(pixels, view, limits))
+
+        requests = [asyncio.create_task(ask(view)) for view in views]
         try:
-            return tiled.views, await asyncio.gather(*requests)
+            return views, await asyncio.gather(*requests)
         finally:
             for request in requests:
                 request.cancel()

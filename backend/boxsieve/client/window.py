@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import os
+import traceback
 from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, Self, TypeAlias, TypeVar
@@ -62,8 +63,10 @@ class Window(Generic[Future]):
     def pop(self, outcome: Outcome, return_errors: bool) -> Any:
         """`outcome` is that of the oldest."""
         self._started.popleft()
-        if isinstance(outcome, Exception) and not (return_errors and isinstance(outcome, _PHOTO_ERRORS)):
-            raise outcome
+        if isinstance(outcome, Exception):
+            if not (return_errors and isinstance(outcome, _PHOTO_ERRORS)):
+                raise outcome
+            traceback.clear_frames(outcome.__traceback__)  # else a list of errors would hold their photos
         return outcome
 
     def _bytes_needed(self, photo: Photo | Exception) -> int:

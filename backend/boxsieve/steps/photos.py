@@ -12,7 +12,7 @@ from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
 
 from boxsieve.core.errors import BadValueError, BoxsieveError, RefusalError, import_extra
 from boxsieve.steps.photo_formats.jpeg import JpegWithoutResolution, load_jpeg
-from boxsieve.steps.photo_formats.orientation import QUARTER_TURNS, read_orientation, stored_size, turn_upright
+from boxsieve.steps.photo_formats.orientation import QUARTER_TURNS, UPRIGHT, read_orientation, stored_size, turn_upright
 from boxsieve.steps.photo_formats.png import load_png
 from boxsieve.steps.photo_formats.samples import top_bits
 from boxsieve.steps.photo_formats.tiff import DeepTiff, is_misread
@@ -47,6 +47,11 @@ def upright_size(header: Image.Image) -> tuple[int, int]:
 
 def decode_photo(photo: Image.Image, name: str) -> Image.Image:
     """Return an opened photo upright and in RGB, with white behind transparent pixels."""
+    return as_shown(*load_photo(photo, name), name)
+
+
+def load_photo(photo: Image.Image, name: str) -> tuple[Image.Image, int]:
+    """Decode an opened photo. Return its pixels, and the EXIF orientation that is still to be applied to them."""
     if photo.mode in ("I", "F"):
         raise BadValueError(name, "expected 8 or 16 bits per sample, got signed or 32-bit ones, whose range is unknown")
     with _refusing(name):
@@ -55,8 +60,17 @@ def decode_photo(photo: Image.Image, name: str) -> Image.Image:
             photo = load_jpeg(photo)
         elif isinstance(photo, PngImageFile):
             photo = load_png(photo)
-        turn_upright(photo, orientation)  # before any other format loads, since TIFF's reader turns as it does so
+        elif isinstance(photo, TiffImageFile):  # its reader turns as it loads, but knows only a well-formed tag
+            turn_upright(photo, orientation)
+            orientation = UPRIGHT
         photo.load()
+        return photo, orientation
+
+
+def as_shown(photo: Image.Image, orientation: int, name: str) -> Image.Image:
+    """Return loaded pixels, or a part of them, upright and in RGB. This may change `photo`."""
+    with _refusing(name):
+        turn_upright(photo, orientation)
         return _as_rgb(photo)
 
 
