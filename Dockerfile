@@ -13,7 +13,7 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --no-cache-dir "$(ls /wheel/*.whl)[export]" scikit-image
 COPY deploy/perf_input.py /usr/local/bin/
 RUN useradd --uid 1000 --user-group triton-server && install --directory --owner=1000 --group=1000 /models /cache
-ENV HOME=/cache NUMBA_CACHE_DIR=/cache/numba
+ENV HOME=/cache BOXSIEVE_CACHE_DIR=/cache/boxsieve
 USER 1000:1000
 
 
@@ -30,7 +30,7 @@ print(library.getInferLibMajorVersion(), library.getInferLibMinorVersion(), '*',
         "tensorrt-cu13==$version" "tensorrt-cu13-bindings==$version"
 RUN install --directory --owner=1000 --group=1000 /models /cache
 # Compiled kernels go to /cache. They depend on the CPU and the GPU, so the image cannot hold them.
-ENV HOME=/cache NUMBA_CACHE_DIR=/cache/numba
+ENV HOME=/cache BOXSIEVE_CACHE_DIR=/cache/boxsieve
 # NVIDIA's image has this user, as triton-server.
 USER 1000:1000
 EXPOSE 8000 8001 8002

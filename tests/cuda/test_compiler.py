@@ -56,7 +56,7 @@ def test_an_architecture_that_nvrtc_lacks_is_named():
 
 
 @pytest.fixture
-def compiles(monkeypatch):
+def compiles(monkeypatch, cache_folders):
     """Records each compile, in place of running it."""
     asked = []
     monkeypatch.setattr(compiler, "compile_kernels", lambda sm: asked.append(sm) or Compiled(b"%d" % sm, b"", ""))
@@ -64,7 +64,6 @@ def compiles(monkeypatch):
 
 
 def test_the_cache_compiles_once_per_architecture_and_source(compiles, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert [cached_cubin(architecture) for architecture in (75, 90, 75)] == [b"75", b"90", b"75"]
     monkeypatch.setattr(compiler, "KERNELS", shutil.copytree(KERNELS, tmp_path / "kernels"))
     cached_cubin(75)
@@ -74,7 +73,9 @@ def test_the_cache_compiles_once_per_architecture_and_source(compiles, monkeypat
     assert compiles == [75, 90, 75]
 
 
-def test_a_cache_that_cannot_be_written_is_skipped(compiles, monkeypatch, tmp_path):
-    (tmp_path / "file").touch()  # root ignores permissions, but cannot make a folder inside a file
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert cached_cubin(90) == b"90"
+def test_a_damaged_cubin_is_compiled_again(compiles, cache_folders):
+    cached_cubin(90)
+    (file,) = cache_folders.package.glob("sm_90-*")
+    file.write_bytes(file.read_bytes()[:-1])
+
+    assert ([cached_cubin(90), cached_cubin(90)], compiles) == ([b"90", b"90"], [90, 90])

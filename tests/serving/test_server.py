@@ -148,20 +148,6 @@ def test_it_serves_without_metrics_or_a_home_folder(one_model, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     with Server([one_model], triton_arguments=["--allow-metrics=false"]) as server, Client(server.grpc_url) as client:
         assert client.ask("nms", separate_boxes([0.9]))["num_detections"] == 1
-        assert "XDG_CACHE_HOME=" in Path(f"/proc/{server.pid}/environ").read_text()
-
-
-@pytest.mark.parametrize("writable", [True, False])
-@pytest.mark.parametrize("variable", ["HOME", "XDG_CACHE_HOME"])
-def test_models_share_a_cache_of_the_run_only_if_the_users_is_read_only(tmp_path, monkeypatch, variable, writable):
-    cache, access = tmp_path / ".cache", os.access
-    cache.mkdir()
-    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    monkeypatch.setenv(variable, str(tmp_path if variable == "HOME" else cache))
-    # Modes do not bind root.
-    monkeypatch.setattr(os, "access", lambda path, mode: writable if path == cache else access(path, mode))
-    _, environment = set_up_triton(tmp_path / "run" / "backends")
-    assert (environment.get("XDG_CACHE_HOME") == str(tmp_path / "run" / "cache")) is not writable
 
 
 @pytest.mark.parametrize(("arguments", "size"), [([], 0), (["--pinned-memory-pool-byte-size=4096"], 4096)])

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -14,6 +13,7 @@ import numpy as np
 
 from boxsieve.core.plan import Plan
 from boxsieve.core.table import JOB_RECORD
+from boxsieve.core.undisturbed import undisturbed
 from boxsieve.cpu.protocol import DECODE, FOUND, PACK, SEARCH, WORKSPACE, WorkspaceFull
 
 _FIRST_WORKSPACE = 1 << 20
@@ -23,16 +23,15 @@ _WORK_PER_ROW = 400
 _WORK_PER_THREAD = 2_500_000  # below this, waking a thread costs more than it saves
 # `addressof(first_byte(buffer))` is the cheapest way to the address of a writable, contiguous, non-empty buffer.
 first_byte: Callable[[Any], c_char] = c_char.from_buffer
-_compiling = threading.Lock()
 _NO_DEADLINE = (0, 0)
 
 
 @functools.cache
 def _entry() -> Callable[..., int]:
-    with _compiling:
+    with undisturbed():
         from boxsieve.cpu.entry import compile_entry
 
-        return compile_entry()
+    return compile_entry()
 
 
 @functools.cache
@@ -144,11 +143,14 @@ class CpuEngine:
             first, last = images * share // shares, images * (share + 1) // shares
             workspaces[share].execute(SEARCH, table, first, last, survivors.address)
 
+        _entry()  # here, since Ctrl-C does not reach the pool's threads
         others = [self._pool.submit(search_share, share) for share in range(1, shares)]
         try:
             search_share(0)
-        finally:
+            wait(others)
+        except BaseException:
             wait(others)  # they read the caller's arrays
+            raise
         for other in others:
             other.result()
         if steps & PACK:

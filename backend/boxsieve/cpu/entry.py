@@ -1,13 +1,11 @@
 """The one compiled function that Python calls. It takes only integers, which Numba dispatches fastest."""
 
-import logging
 from collections.abc import Callable
 
 import numba
-from numba.core import event
 
 from boxsieve.core.table import JOB_RECORD
-from boxsieve.cpu.compiler import cached_on_disk, source_digest
+from boxsieve.cpu.compiler import cached_on_disk
 from boxsieve.cpu.intrinsics import OPTIONS, pointer
 from boxsieve.cpu.memory import ALIGNMENT
 from boxsieve.cpu.pack import pack_every_box, pack_job
@@ -15,44 +13,27 @@ from boxsieve.cpu.protocol import DECODE, FOUND, PACK, SEARCH, WORKSPACE
 from boxsieve.cpu.search import search_images
 
 
-class _CompileNotice(event.Listener):
-    """Explains the wait. Loading from the cache is silent."""
-
-    given = False
-
-    def on_start(self, started: object) -> None:
-        if not self.given:
-            self.given = True
-            logging.getLogger("boxsieve").warning("boxsieve is compiling its CPU engine. Later runs load it from disk.")
-
-    def on_end(self, ended: object) -> None:
-        pass
+def execute(
+    steps: int, table: int, rows: int, first: int, last: int, found: int, start: int, size: int, clock: int, by: int
+) -> int:
+    """Search the images from `first` to `last`, pack all, or both. Return the bytes of workspace used."""
+    workspace = pointer(start, WORKSPACE)[0]
+    workspace.top = workspace.peak = (start + 2 * ALIGNMENT - 1) & -ALIGNMENT
+    workspace.end, workspace.clock, workspace.deadline = start + size, clock, by
+    row = image = 0
+    while row < rows:
+        levels, results = pointer(table, JOB_RECORD) + row, pointer(found, FOUND) + image
+        job = levels[0]
+        if steps & SEARCH:
+            search_images(levels, max(first - image, 0), min(last - image, job.images), results, workspace)
+        if steps & PACK:
+            pack_job(job, results)
+        if steps & DECODE:
+            pack_every_box(job, workspace)
+        row, image = row + job.levels, image + job.images
+    return workspace.peak - start
 
 
 def compile_entry() -> Callable[..., int]:
-    digest = source_digest()
-
-    def execute(
-        steps: int, table: int, rows: int, first: int, last: int, found: int, start: int, size: int, clock: int, by: int
-    ) -> int:
-        """Search the images from `first` to `last`, pack all, or both. Return the bytes of workspace used."""
-        _ = digest  # puts it in the closure, which is part of the key of Numba's cache
-        workspace = pointer(start, WORKSPACE)[0]
-        workspace.top = workspace.peak = (start + 2 * ALIGNMENT - 1) & -ALIGNMENT
-        workspace.end, workspace.clock, workspace.deadline = start + size, clock, by
-        row = image = 0
-        while row < rows:
-            levels, results = pointer(table, JOB_RECORD) + row, pointer(found, FOUND) + image
-            job = levels[0]
-            if steps & SEARCH:
-                search_images(levels, max(first - image, 0), min(last - image, job.images), results, workspace)
-            if steps & PACK:
-                pack_job(job, results)
-            if steps & DECODE:
-                pack_every_box(job, workspace)
-            row, image = row + job.levels, image + job.images
-        return workspace.peak - start
-
-    signature = numba.int64(*[numba.int64] * 10)
-    with event.install_listener("numba:compile", _CompileNotice()):
-        return cached_on_disk(execute, signature, **OPTIONS)
+    notice = "boxsieve is compiling its CPU engine, which can take a minute."
+    return cached_on_disk(execute, numba.int64(*[numba.int64] * 10), notice=notice, **OPTIONS)

@@ -2,16 +2,22 @@
 
 It adds two types to Numba. `Lanes` are eight float32 values, so that vector code is explicit and reads like scalar
 code. Arithmetic and comparisons take them and plain numbers, which are rounded to float32 first. LLVM maps them to AVX,
-NEON or whatever the host has. A `Pointer` is a typed address.
+NEON or whatever the host has. A `Pointer` is a typed address. The last functions save and load machine code.
 """
 
 import operator
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import llvmlite
+import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, config, serialize
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 Lanes: TypeAlias = Any
@@ -320,3 +326,28 @@ def out_of_line(typing_context: Any) -> Typed:
         return context.get_dummy_value()
 
     return types.none(), emit
+
+
+def code_generator() -> tuple[object, ...]:
+    """The versions, the processor and the settings that machine code is made for."""
+    processor = cpu_target.target_context.codegen().magic_tuple()
+    return numba.__version__, llvmlite.__version__, processor, int(config.OPT), config.BOUNDSCHECK
+
+
+def pickle_with_code(value: object) -> bytes:
+    """Plain pickle refuses a closure."""
+    return serialize.dumps(value)
+
+
+def machine_code(dispatcher: Any) -> bytes:
+    (result,) = dispatcher.overloads.values()
+    return serialize.dumps(result._reduce())
+
+
+def load_code(dispatcher: Any, code: bytes) -> Callable[..., Any]:
+    """Give a dispatcher its only signature."""
+    with global_compiler_lock:
+        dispatcher.targetctx.refresh()
+        dispatcher.add_overload(CompileResult._rebuild(dispatcher.targetctx, *pickle.loads(code)))
+    dispatcher.disable_compile()
+    return dispatcher

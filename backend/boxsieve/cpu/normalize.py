@@ -48,8 +48,6 @@ def _compile(dtype: np.dtype, channels_last: bool, computes: bool) -> Callable[.
                     target[x] = values[level]
             target[width:] = values[_PADDING]
 
-    # Numba names its cache's index after this. Processes that add variants to one index at once can mix them up.
-    normalize.__qualname__ = f"normalize_{dtype}_{channels_last}_{computes}"
     value, size = numba.from_dtype(dtype), numba.int64
     pixels = numba.types.Array(numba.uint32, 2, "C", readonly=True, aligned=False)  # Triton packs tensors unaligned
     signature = numba.void(pixels, value[:, ::1], numba.float64[:, ::1], size, size, numba.boolean, value[:, :, ::1])

@@ -3,16 +3,13 @@
 CuPy's own compile path flushes denormals to zero, which would set the GPU's results apart from the CPU's.
 """
 
-import contextlib
 import ctypes
-import hashlib
-import os
 import sys
-import tempfile
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from boxsieve.core.compile_cache import cached
 from boxsieve.core.errors import BoxsieveError, import_extra
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -58,17 +55,6 @@ def compile_kernels(architecture: int) -> Compiled:
 
 
 def cached_cubin(architecture: int) -> bytes:
-    """Return the module from the user's cache folder, or compile it and store it there if that is allowed."""
     sources = [path.read_bytes() for path in sorted(KERNELS.glob("*.cu*"))]
-    key = hashlib.sha256(repr((sources, OPTIONS, load_nvrtc().getVersion())).encode()).hexdigest()[:32]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "boxsieve", "cuda")
-    path = folder / f"sm_{architecture}-{key}.cubin"
-    with contextlib.suppress(OSError):
-        return path.read_bytes()
-    cubin = compile_kernels(architecture).cubin
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as work:  # other processes never see half a file
-            Path(work, path.name).write_bytes(cubin)
-            Path(work, path.name).replace(path)
-    return cubin
+    depends_on = sources, OPTIONS, load_nvrtc().getVersion()
+    return cached(f"sm_{architecture}", depends_on, lambda: compile_kernels(architecture).cubin)

@@ -25,8 +25,6 @@ def set_up_triton(backends: Path) -> Installation:
     environment = dict(os.environ)
     # A model's process takes its packages from the first python3 on PATH.
     _prepend(environment, "PATH", Path(sys.executable).parent)
-    if not _can_write(Path(environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))):
-        environment["XDG_CACHE_HOME"] = str(backends.parent / "cache")  # or each model would compile the kernels anew
     if installed := shutil.which("tritonserver"):
         executable = Path(installed).resolve()
         _link_installed_backends(executable, backends)
@@ -49,10 +47,6 @@ def accepted_options(installation: Installation) -> set[str]:
 def _add_backend(folder: Path) -> None:
     folder.mkdir(parents=True)
     shutil.copy(BACKEND_ENTRY, folder)
-
-
-def _can_write(folder: Path) -> bool:
-    return os.access(folder if os.path.exists(folder) else folder.parent, os.W_OK)
 
 
 def _link_installed_backends(executable: Path, backends: Path) -> None:

@@ -1,13 +1,8 @@
 """Serving an operator: the requests of a batch become one engine call for each memory space."""
 
-import contextlib
-import fcntl
 import functools
-import os
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,9 +25,8 @@ class OperatorStep:
         self._model, self._totals, self._gpu = OperatorModel(config), resources.totals, resources.gpu
         self._output_names, self._seconds = tuple(config.outputs), self._model.limit_seconds
         self._expects_gpu_inputs = config.device_id is not None
-        with _one_process_at_a_time():
-            for space in (NUMPY, self._gpu.space) if self._gpu else (NUMPY,):
-                run_together([self._model.sample_call(space)])
+        for space in (NUMPY, self._gpu.space) if self._gpu else (NUMPY,):
+            run_together([self._model.sample_call(space)])
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         calls, answers = attempt(self._prepare, requests)
@@ -98,11 +92,3 @@ class OperatorStep:
 def _with_row_axis(array: Array) -> Array:
     """A served tensor has an axis after the batch's."""
     return array.reshape(array.shape[0], 1) if len(array.shape) == 1 else array
-
-
-@contextlib.contextmanager
-def _one_process_at_a_time() -> Iterator[None]:
-    """Models load side by side. This way the first compiles the kernels, and the rest find them cached."""
-    with Path(tempfile.gettempdir(), f"boxsieve-{os.getuid()}.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
