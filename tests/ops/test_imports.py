@@ -27,6 +27,7 @@ def test_importing_and_calling_loads_no_framework():
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "boxsieve.ops" in loaded
     assert not loaded & {"torch", "cupy", "tensorrt", "tensorrt_bindings", "onnx", "onnxruntime", "boxsieve.cuda"}
+    assert not loaded & {"PIL", "cv2", "tritonclient", "tqdm", "nanoarrow"}  # the library needs no extra
 
 
 def _imported_layers(path):
@@ -46,5 +47,5 @@ def test_imports_point_one_way():
         for imported in _imported_layers(path)
         if RANKS[imported] > RANKS[layer] or {layer, imported} == {"cpu", "cuda"}
     }
-    # Only while torch is tracing does a public function hand its call to the custom op.
+    # Only for torch's tracers and wrappers does a public function hand its call to the custom op.
     assert wrong <= {("ops/operator.py", "torch")}

@@ -63,6 +63,7 @@ class TorchHostSpace:
         import torch
 
         self._torch, self._device = torch, torch.device("cpu")
+        self._dtypes = {dtype: getattr(torch, dtype.name.lower()) for dtype in _OUTPUT_DTYPES}
 
     def adopt(self, array: Array) -> Array:
         if isinstance(array, self._torch.Tensor):
@@ -88,10 +89,6 @@ class TorchHostSpace:
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return (array.float() if array.dtype is self._torch.bfloat16 else array).numpy(force=True)
-
-    @functools.cached_property
-    def _dtypes(self) -> dict[DType, object]:
-        return {dtype: getattr(self._torch, dtype.name.lower()) for dtype in _OUTPUT_DTYPES}
 
 
 NUMPY = NumpySpace()

@@ -20,6 +20,7 @@ from boxsieve.core.plan import Plan
 from boxsieve.core.table import MAX_PAIRS
 from boxsieve.ops.checks import expect_shape, image_sizes, integer, number
 from boxsieve.ops.spaces import gather
+from boxsieve.ops.torch_tensors import NeedsDispatcher, expect_plain_memory, torch_is_watching
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -84,11 +85,14 @@ class Operator(Generic[P]):
             arguments = dict(zip(self._positional, args, strict=False), **kwargs)
             if len(arguments) != len(args) + len(kwargs) or not _OUTPUT_TENSORS.isdisjoint(kwargs):
                 self.describe(*args, **kwargs)  # raises Python's own TypeError
-            if _torch_is_tracing():
-                from boxsieve.torch.custom_ops import call_custom_op
+            if not torch_is_watching():
+                try:
+                    return run_alone(self.prepare(arguments, padded=padded))
+                except NeedsDispatcher:
+                    pass
+            from boxsieve.torch.custom_ops import call_custom_op
 
-                return call_custom_op(self.name, padded, result, arguments)
-            return run_alone(self.prepare(arguments, padded=padded))
+            return call_custom_op(self.name, padded, result, arguments)
 
         function.__signature__ = self.signature.replace(return_annotation=result)  # type: ignore[attr-defined]
         function.__module__ = "boxsieve.padded" if padded else "boxsieve"  # where pickle finds it
@@ -252,18 +256,14 @@ def _with_rows(arguments: Mapping[str, Any], rows: int) -> dict[str, Any]:
 def freeze(name: str, value: Any) -> Hashable:
     """Turn a parameter into plain, hashable Python: array scalars to numbers, and sequences to tuples."""
     if hasattr(value, "tolist"):
+        if (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
+            expect_plain_memory(torch, value, name)
         value = value.tolist()
     if isinstance(value, list | tuple | range | set):
         return tuple(freeze(name, each) for each in value)
     if value is None or isinstance(value, int | float | str):
         return value
     raise BadTypeError(name, f"expected a number, a string or a sequence, got {type(value).__name__}")
-
-
-def _torch_is_tracing() -> bool:
-    """A tracer cannot follow raw addresses, so it is shown a custom op instead."""
-    torch = sys.modules.get("torch")
-    return torch is not None and (torch.compiler.is_compiling() or torch.jit.is_tracing())
 
 
 def run_alone(call: Call) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from boxsieve.core.engine import Array, Space
 from boxsieve.core.errors import BadTypeError, BadValueError
 from boxsieve.cpu.spaces import NUMPY, torch_host_space
+from boxsieve.ops.torch_tensors import NeedsDispatcher, expect_plain_memory, tensors_in
 
 _NUMPY_ARRAY = frozenset({np.ndarray})
 _DLPACK_HOST = (1, 3)  # CPU, pinned
@@ -15,15 +16,16 @@ _DLPACK_CUDA = (2, 13)  # device, managed
 
 
 def space_of(array: Array) -> Space:
-    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
-        return NUMPY
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        if array.layout is not torch.strided or array.is_neg():  # its memory does not hold its values
-            raise BadTypeError(None, "expected a dense tensor, got a sparse one or a lazily negated view")
+        expect_plain_memory(torch, array)
         if array.is_cpu:
             return torch_host_space()
         on_cuda = array.is_cuda
+    elif isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
+        for tensor in tensors_in(torch, array) if torch is not None else ():  # NumPy would read them by address
+            expect_plain_memory(torch, tensor)
+        return NUMPY
     else:
         device_type = array.__dlpack_device__()[0]
         if device_type in _DLPACK_HOST:
@@ -61,6 +63,8 @@ def gather(names: Sequence[str], given: Sequence[Array], space: Space | None) ->
         space = space or common_space(homes)
         for array in given:
             arrays.append(space.adopt(array))
+    except NeedsDispatcher as error:
+        raise NeedsDispatcher(names[len(homes)], error.reason) from None
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not (space and space.is_host):
             raise  # a GPU's own failure; on the host, it is how NumPy refuses a DLPack type

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 
+from boxsieve.core.errors import BadTypeError, BoxsieveError, RefusalError
 from boxsieve.core.job import Placement, output_shapes
 from boxsieve.core.operand import DTYPES_BY_NAME, Operand
 from boxsieve.ops import OPERATORS, tvm
 from boxsieve.ops.operator import Operator, freeze, run_alone
+from boxsieve.ops.torch_tensors import EXPECTED, tensors_in
+from boxsieve.torch.arguments import is_all_fake, kind_of, with_tensors, wrapper_tensors
 from boxsieve.torch.schema import schema_arguments, schema_text
 
 _LIBRARY = torch.library.Library("boxsieve", "DEF")
@@ -46,6 +49,23 @@ class CustomOp:
         if missing := [name for name in self._arguments if name not in given]:
             raise TypeError(f"{self._operator.name}() missing required argument {missing[0]!r}")
         return [None if given[name] is None else each.encode(given[name]) for name, each in self._arguments.items()]
+
+    def __call__(self, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
+        """Call the op with the keyword arguments of the public function."""
+        if torch.compiler.is_dynamo_compiling():
+            return self.overload(*self.encode(arguments))
+        wrappers, converted = wrapper_tensors(arguments), None
+        try:
+            converted = with_tensors(self._operator, arguments)
+            return self.overload(*self.encode(converted))
+        except (RefusalError, BoxsieveError, MemoryError):
+            raise
+        except Exception as error:  # each kind of tensor has its own way to say that it does not know the op
+            if not wrappers or (converted and is_all_fake(converted)):
+                raise
+            name, tensor = wrappers[0]
+            reason = f"{EXPECTED}, or that passes custom ops on, got {kind_of(tensor)}"
+            raise BadTypeError(name, reason) from error
 
     def _decode(self, values: tuple[Any, ...]) -> dict[str, Any]:
         """torch leaves out the last values where they equal the schema's defaults."""
@@ -93,11 +113,14 @@ CUSTOM_OPS = {(name, padded): CustomOp(each, padded) for name, each in OPERATORS
 
 
 def call_custom_op(name: str, padded: bool, result: Any, arguments: Mapping[str, Any]) -> Any:
-    """Stand in for a public function while torch traces it. `result` is that function's return type."""
+    """Stand in for a public function while torch watches, or for tensors that only it can read.
+
+    `result` is that function's return type.
+    """
     op = CUSTOM_OPS[name, padded]
-    if not any(isinstance(value, torch.Tensor) for value in arguments.values()):
+    if not any(True for value in arguments.values() for _ in tensors_in(torch, value)):
         return op.run_untraced(arguments)
-    outputs = op.overload(*op.encode(arguments))
+    outputs = op(arguments)
     if len(outputs) == 1:
         return outputs[0]
     return _RESULTS_BY_LENGTH.get((name, len(outputs)), result)(*outputs)

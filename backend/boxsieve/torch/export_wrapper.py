@@ -59,8 +59,7 @@ def _warn_if_ignored(per_class: int, pre_top_k: int, keep_top_k: int) -> None:
 
 def _detect(boxes: torch.Tensor, scores: torch.Tensor, parameters: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     """Return the node's four outputs, which have the inputs' float type."""
-    arguments = _OP.encode({"boxes": boxes, "scores": scores, **parameters})
-    count, kept_boxes, kept_scores, labels, _ = _OP.overload(*arguments)
+    count, kept_boxes, kept_scores, labels, _ = _OP({"boxes": boxes, "scores": scores, **parameters})
     return count, kept_boxes.to(boxes.dtype), kept_scores.to(boxes.dtype), labels
 
 

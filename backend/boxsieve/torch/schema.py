@@ -12,7 +12,7 @@ def _unchanged(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, (list, tuple, range, set)) else [value]
+    return list(value) if isinstance(value, (list, tuple, range, set)) or getattr(value, "ndim", 0) > 0 else [value]
 
 
 def _unwrap_single(values: list[float]) -> float | list[float]:
