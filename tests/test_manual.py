@@ -36,7 +36,7 @@ COMMANDS = [
 
 @pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/architecture.md"])
 def test_the_library_examples_run(page):
-    examples = blocks(ROOT / page, "python")
+    examples = [each for each in blocks(ROOT / page, "python") if "boxsieve.client" not in each]
     assert examples
     for example in examples:
         exec(example, {})

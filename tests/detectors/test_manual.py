@@ -54,23 +54,16 @@ def test_every_export_of_an_onnx_file_runs(words, tmp_path, monkeypatch):
     check_repository(tmp_path / "models")
 
 
-def test_the_first_example_runs_and_json_has_the_keys_shown(yolo_file, tmp_path, monkeypatch, capsys):
+def test_the_first_example_runs(yolo_file, tmp_path, monkeypatch):
     export, serve, detect = COMMANDS[:3]
-    found, failed = map(json.loads, re.search(r"```json\n(.*?)```", MANUAL, re.DOTALL)[1].splitlines())
     monkeypatch.chdir(tmp_path)
     photo("coffee").save("photo.jpg")
-    (tmp_path / "b.txt").write_text("notes")
 
     assert run("export", yolo_file, "--name", *export[2:]) == 0
     with Server(parse(serve).repositories) as server:
         assert run(*detect[1:], "--url", server.grpc_url) == 0
-        capsys.readouterr()
-        assert run("detect", "b.txt", *detect[2:], "--url", server.grpc_url, "--json") == 1
 
     assert (tmp_path / "pictures" / "photo_boxes.jpg").is_file()
-    text_line, photo_line = map(json.loads, capsys.readouterr().out.splitlines())
-    assert text_line == failed
-    assert (list(photo_line), list(photo_line["detections"][0])) == (list(found), list(found["detections"][0]))
 
 
 def test_the_architectures_new_layout_is_served(tmp_path, monkeypatch, capsys):

@@ -5,5 +5,6 @@ from boxsieve.client.connection import Tls
 from boxsieve.client.description import Description
 from boxsieve.client.detections import Detection, Detections
 from boxsieve.client.sync_client import Client
+from boxsieve.core.errors import BoxsieveError
 
-__all__ = ["AsyncClient", "Client", "Description", "Detection", "Detections", "Tls"]
+__all__ = ["AsyncClient", "BoxsieveError", "Client", "Description", "Detection", "Detections", "Tls"]
