@@ -14,6 +14,7 @@ _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contrac
 _WARNINGS = ["-Wall", "-Wextra", "-Wdouble-promotion", "-Wno-unknown-pragmas", "-Wno-maybe-uninitialized", "-Werror"]
 _SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 _SHARED = re.compile(r"__shared__ ([^;]+?) (\w+)((?:\[[^\]]+\])*);")
+_PAIR_TEST = re.compile(r"DEVICE bool intersect\([^)]*\) \{")
 _KERNEL = re.compile(r"__global__ void __launch_bounds__\((\w+)[^)]*\)\s+(\w+)\(")
 
 
@@ -56,7 +57,8 @@ def _write_for_host(sources, folder, work):
 
     unit = ['#include "cuda_on_host.h"']
     for name, text in sources.items():
-        (work / name).write_text(f'#line 1 "{folder / name}"\n{_SHARED.sub(redirect, text)}')
+        edited = _PAIR_TEST.sub(r"\g<0> ++emulator::pair_tests;", _SHARED.sub(redirect, text))
+        (work / name).write_text(f'#line 1 "{folder / name}"\n{edited}')
         if name.endswith(".cu"):
             unit.append(f'#include "{name}"')
             for threads, kernel in _KERNEL.findall(text):

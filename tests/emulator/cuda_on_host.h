@@ -26,6 +26,8 @@ int block_barrier(bool predicate, int line);                            // retur
 const uint64_t* warp_barrier(unsigned mask, uint64_t value, int line);  // returns every lane's value
 void* shared_memory(int declaration, size_t size, size_t alignment);
 
+extern uint64_t pair_tests;  // build.py has the kernels count their calls of `intersect`
+
 // What build.py turns each __shared__ declaration into.
 template <class T>
 T& shared(int declaration) {
@@ -101,6 +103,10 @@ T __shfl_up_sync(unsigned mask, T value, unsigned distance, int line = __builtin
 template <class T>
 T atomicAdd(T* address, T value) {
   return emulator::exchange(address, *address + value);
+}
+template <class T>
+T atomicExch(T* address, T value) {
+  return emulator::exchange(address, value);
 }
 template <class T>
 T atomicOr(T* address, T value) {

@@ -30,6 +30,7 @@ class Launched(NamedTuple):
     blocks: int
     barriers: int  # over all blocks: a measure of work that does not depend on the clock
     steps: int  # basic blocks that the busiest thread ran, if the device counts them
+    pair_tests: int  # comparisons of two boxes' reaches
 
 
 class EmulatedArray:
@@ -74,7 +75,7 @@ def _library(folder, count_steps):
     size = ctypes.c_size_t
     library.launch.argtypes = [ctypes.c_char_p, size, size, size, ctypes.c_char_p, size, ctypes.c_uint, ctypes.c_int]
     library.launch.restype = ctypes.c_char_p
-    library.barriers_passed.restype = library.most_steps.restype = ctypes.c_uint64
+    library.barriers_passed.restype = library.most_steps.restype = library.pairs_tested.restype = ctypes.c_uint64
     return library
 
 
@@ -162,11 +163,11 @@ class EmulatedDevice:
         for name, grid_x, grid_y, threads, argument in launches:
             with _one_kernel_at_a_time:
                 library = _library(self.kernels, self._count_steps)
-                before = library.barriers_passed()
+                barriers, pairs = library.barriers_passed(), library.pairs_tested()
                 sizes = grid_x, grid_y, threads
                 error = library.launch(name.encode(), *sizes, argument, len(argument), self.seed, self._poison())
-                barriers = library.barriers_passed() - before
-                self.launches.append(Launched(name, grid_x * grid_y, barriers, library.most_steps()))
+                barriers, pairs = library.barriers_passed() - barriers, library.pairs_tested() - pairs
+                self.launches.append(Launched(name, grid_x * grid_y, barriers, library.most_steps(), pairs))
             if error:
                 raise EmulatorError(f"{name}: {error.decode()}")
 

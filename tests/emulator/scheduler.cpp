@@ -204,6 +204,8 @@ void* shared_memory(int declaration, size_t size, size_t alignment) {
   return shared_variables.back().memory;
 }
 
+uint64_t pair_tests;
+extern "C" __attribute__((visibility("default"))) uint64_t pairs_tested() { return pair_tests; }
 extern "C" __attribute__((visibility("default"))) uint64_t barriers_passed() { return barriers; }
 extern "C" __attribute__((visibility("default"))) uint64_t most_steps() { return busiest_steps; }
 

@@ -11,6 +11,7 @@ from boxsieve.core.table import JobRecord
 
 STRIP = 256  # ranks on each side of a square of the wide route's mask
 WAVE = 64 * STRIP  # ranks that the wide route settles per pair of launches
+SCAN_BLOCKS = 4  # the blocks that test one strip against earlier waves
 SELECT_TILE = 2048  # scores per block
 SELECT_ROWS = 32  # rows per block, with `best_class_only`
 PACK_TILE = 512  # output rows per block
@@ -29,7 +30,7 @@ MASK_THREADS = 128
 
 # The sizes of the structs of `kernels/work.cuh`, which does not compile with others.
 KEY_BYTES, BOX_BYTES, RANKED_BYTES, PICK_BYTES = 8, 48, 80, 8
-IMAGE_BYTES, SEGMENT_BYTES, GROUP_BYTES = 48, 48, 112
+IMAGE_BYTES, SEGMENT_BYTES, GROUP_BYTES = 48, 48, 120
 
 
 class Route(IntEnum):

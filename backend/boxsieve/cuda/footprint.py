@@ -45,7 +45,7 @@ class Footprint:
         self.images, self.levels = job.images, len(job.levels)
         self.is_plain = job.metric is Metric.IOU and job.suppress.method is not Method.FAST
         self.routes: set[Route] = set()
-        self.scratch_bytes = self.groups = self.select_tiles = self.wide_ranks = self.wide_kept = 0
+        self.scratch_bytes = self.groups = self.select_tiles = self.wide_ranks = 0
         self.image_limit = plan.records[0].image_limit
         if layout.placement is Placement.EVERY_BOX:  # needs nothing but its record
             self.images, self.buffers = 0, bytes(dtype_of(LevelBuffers).itemsize)
@@ -110,7 +110,6 @@ class Footprint:
         self.routes.add(route)
         if wide:
             self.wide_ranks = max(self.wide_ranks, ranks)
-            self.wide_kept = max(self.wide_kept, ranks if fast else kept_slots)
         usual_rows = min(rows, tiles(2 * all_rows, max(images, 1)))  # blocks loop over what the grid leaves
         blocks = tiles(usual_rows, SELECT_ROWS) if select.best_class_only else tiles(usual_rows * classes, SELECT_TILE)
         self.select_tiles = max(self.select_tiles, blocks)

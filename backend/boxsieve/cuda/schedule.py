@@ -18,6 +18,7 @@ from boxsieve.cuda.declarations import (
     INLINE_RECORDS,
     INLINE_TABLE_BYTES,
     MAX_AXES,
+    SCAN_BLOCKS,
     SEGMENT_BYTES,
     STRIP,
     WAVE,
@@ -102,12 +103,12 @@ def _search(footprints: Sequence[Footprint], segments: int, groups: int) -> list
     if Route.SOFT in routes:
         launches.append((spread(f"soft_{variant}", groups, 1), 0))
     if Route.WIDE in routes:
-        ranks, kept = max(each.wide_ranks for each in footprints), max(each.wide_kept for each in footprints)
+        ranks = max(each.wide_ranks for each in footprints)
         launches.append((spread("wide_sort", groups, tiles(ranks, THREADS["wide_sort"])), 0))
         for first in range(0, ranks, WAVE):
             strips = tiles(min(ranks - first, WAVE), STRIP)
-            squares = triangle(strips) + strips * tiles(min(first, kept), STRIP)
-            launches.append((spread(f"wide_link_{variant}", groups, squares), first))
+            blocks = triangle(strips) + (strips * SCAN_BLOCKS if first else 0)
+            launches.append((spread(f"wide_link_{variant}", groups, blocks), first))
             launches.append((spread("wide_settle", groups, 1), first))
     return launches
 

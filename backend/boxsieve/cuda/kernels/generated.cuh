@@ -5,6 +5,7 @@
 
 constexpr int STRIP = 256;
 constexpr int WAVE = 16384;
+constexpr int SCAN_BLOCKS = 4;
 constexpr int SELECT_TILE = 2048;
 constexpr int SELECT_ROWS = 32;
 constexpr int PACK_TILE = 512;
@@ -25,7 +26,7 @@ constexpr int RANKED_BYTES = 80;
 constexpr int PICK_BYTES = 8;
 constexpr int IMAGE_BYTES = 48;
 constexpr int SEGMENT_BYTES = 48;
-constexpr int GROUP_BYTES = 112;
+constexpr int GROUP_BYTES = 120;
 constexpr int INLINE_RECORDS = 9;
 constexpr int INLINE_TABLE_BYTES = 8784;
 constexpr int MAX_ARGUMENT_BYTES = 32764;

@@ -4,6 +4,7 @@
 #include "overlap.cuh"
 
 constexpr float PROB_IOU_EPSILON = 1e-7f;
+constexpr float REACH_INSET = 0.49f;  // see `reach_of`
 
 // The covariance of a box's points.
 struct Gaussian {
@@ -42,7 +43,7 @@ DEVICE Rectangle reach_of(const JobRecord& job, const Box& box) {
   const Rectangle given = corners_of(box);
   const float pixel = job.decode.pixel, w = (given.x2 - given.x1) + pixel, h = (given.y2 - given.y1) + pixel;
   if (!(w > 1e-10f && h > 1e-10f && w < 1e15f && h < 1e15f)) return everywhere;
-  const float share = job.suppress.skip_bound * 0.49f, beyond = pixel * 1.001f;
+  const float share = job.suppress.skip_bound * REACH_INSET, beyond = pixel * 1.001f;
   return {given.x1 + w * share, given.y1 + h * share, given.x2 + (beyond - w * share), given.y2 + (beyond - h * share)};
 }
 

@@ -112,7 +112,8 @@ struct Placer {
                             slice.kept_slots,
                             buffers.limit,
                             0,
-                            {0, 0}};
+                            {0, 0},
+                            0};
   }
 };
 

@@ -1,9 +1,8 @@
-// The wide route, step 2, once per wave. A block compares one strip of the wave with one strip of earlier boxes:
-// of the same wave, or of those that earlier waves kept. A thread owns one box, and finds all that would suppress it.
-// Under Fast NMS every earlier box suppresses, kept or not, so any that is found drops the box at once.
+// The wide route, step 2, once per wave. A thread owns one box of a strip of the wave, and finds what would suppress
+// it. A block compares its strip with one earlier strip of the wave, or else with the boxes of earlier waves. Under
+// Fast NMS every earlier box suppresses, kept or not, so any that is found drops the box at once.
 
-#include "greedy.cuh"
-#include "reach.cuh"
+#include "grid.cuh"
 #include "waves.cuh"
 
 template <bool GENERAL>
@@ -15,49 +14,83 @@ DEVICE u32 suppressors_among(OverlapRule<GENERAL> overlap, const Box* others, u3
   return found;
 }
 
+// One wave of one group. `staged` is shared memory for a strip of boxes.
 template <bool GENERAL>
-DEVICE void link_wave(const Work& work) {
-  __shared__ Box others[STRIP];
-  const Group& group = work.groups[blockIdx.x];
-  if (group.route != Route::WIDE) return;
-  const JobRecord& job = *group.range.job;
-  const bool fast = GENERAL && job.suppress.method == Method::FAST;
-  const int ranks = ranks_in_wave(group, work.first_rank), kept = fast ? work.first_rank : group.progress.kept;
-  if (ranks <= 0 || job.suppress.method == Method::NONE) return;
+struct Linker {
+  const Group& group;
+  const JobRecord& job;
+  OverlapRule<GENERAL> overlap;
+  Ranked* wave;
+  int ranks;
+  bool fast;
+  Box* staged;
 
-  const OverlapRule<GENERAL> overlap(job);
-  Ranked* const wave = group.ranked + work.first_rank;
-  const int strips = tiles(ranks, STRIP), squares = square_index(strips, 0);
-  for (int task = blockIdx.y; task < squares + strips * tiles(kept, STRIP); task += gridDim.y) {
-    const bool in_wave = task < squares;
-    const int strip = in_wave ? strip_of_square(task) : (task - squares) % strips;
-    const int other_strip = in_wave ? task - square_index(strip, 0) : (task - squares) / strips;
-    const int rank = strip * STRIP + thread_index(), other = other_strip * STRIP + thread_index();
-    const Box nothing{no_reach(), {}, 0};
-    const Box box = rank < ranks ? wave[rank].box : nothing;
-    const Box staged = other >= (in_wave ? ranks : kept) ? nothing
-                       : in_wave                         ? wave[other].box
-                       : fast                            ? group.ranked[other].box
-                                                         : group.kept[other];
+  DEVICE Box box_at(int rank) const { return rank < ranks ? wave[rank].box : Box{no_reach(), {}, 0}; }
+
+  DEVICE void link_square(int square) const {
+    const int strip = strip_of_square(square), other_strip = square - square_index(strip, 0);
+    const int rank = strip * STRIP + thread_index();
+    const Box box = box_at(rank), other = box_at(other_strip * STRIP + thread_index());
     __syncthreads();
-    others[thread_index()] = staged;
+    staged[thread_index()] = other;
     __syncthreads();
 
-    const int earlier = in_wave && other_strip == strip ? thread_index() : STRIP;
+    const int earlier = other_strip == strip ? thread_index() : STRIP;
     StripBits found{};
     bool any = false;
 #pragma unroll 1
     for (int start = 0; start < earlier; start += WARP) {
-      const u32 word = suppressors_among(overlap, others + start, bits_below(earlier - start), box);
+      const u32 word = suppressors_among(overlap, staged + start, bits_below(earlier - start), box);
       if (word) set_register(found.words, start / WARP, word), any = true;
     }
-    if (any && in_wave && !fast) {  // most of the mask is zero, and is neither written nor read
-      group.masks[task * STRIP + thread_index()] = found;
+    if (any && !fast) {  // most of the mask is zero, and is neither written nor read
+      group.masks[square * STRIP + thread_index()] = found;
       atomicOr(&wave[rank].links, 1ull << other_strip);
     } else if (any) {
       atomicOr(&wave[rank].dropped, 1u);
     }
   }
+
+  // A long search would hold up the launch. So the boxes that need one are staged, and each thread then brings some of
+  // the `earlier` boxes past them. SCAN_BLOCKS blocks share that scan, and each repeats the lookup to learn its boxes.
+  DEVICE void test_against_earlier_waves(int strip, int part, int earlier) const {
+    __shared__ int staged_ranks[STRIP];
+    const int rank = strip * STRIP + thread_index();
+    const Lookup lookup = rank < ranks ? look_up(group, job, overlap, wave[rank].box) : Lookup::CLEAR;
+    if (lookup == Lookup::SUPPRESSED) atomicOr(&wave[rank].dropped, 1u);
+    const Sum<int> unanswered = block_count<STRIP>(lookup == Lookup::TOO_LONG);
+    if (unanswered.total == 0) return;
+    if (lookup == Lookup::TOO_LONG) staged[unanswered.before] = wave[rank].box, staged_ranks[unanswered.before] = rank;
+    __syncthreads();
+    for (int index = part * STRIP + thread_index(); index < earlier; index += SCAN_BLOCKS * STRIP) {
+      const Box other = fast ? group.ranked[index].box : group.kept[index];
+      for (int i = 0; i < unanswered.total; ++i) {
+        if (intersect(staged[i].reach, other.reach) && overlap.suppresses(other, staged[i])) {
+          atomicOr(&wave[staged_ranks[i]].dropped, 1u);
+        }
+      }
+    }
+  }
+};
+
+template <bool GENERAL>
+DEVICE void link_wave(const Work& work) {
+  __shared__ Box staged[STRIP];
+  const Group& group = work.groups[blockIdx.x];
+  if (group.route != Route::WIDE) return;
+  const JobRecord& job = *group.range.job;
+  const bool fast = GENERAL && job.suppress.method == Method::FAST;
+  const int ranks = ranks_in_wave(group, work.first_rank), earlier = fast ? work.first_rank : group.progress.kept;
+  if (ranks <= 0 || job.suppress.method == Method::NONE) return;
+
+  const Linker<GENERAL> linker{group, job,   OverlapRule<GENERAL>(job), group.ranked + work.first_rank, ranks,
+                               fast,  staged};
+  const int strips = tiles(ranks, STRIP), lookups = earlier ? strips * SCAN_BLOCKS : 0;
+  int task = blockIdx.y;
+  for (; task < lookups; task += gridDim.y) {  // these wait for memory, so they start first
+    linker.test_against_earlier_waves(task / SCAN_BLOCKS, task % SCAN_BLOCKS, earlier);
+  }
+  for (task -= lookups; task < square_index(strips, 0); task += gridDim.y) linker.link_square(task);
 }
 
 extern "C" __global__ void __launch_bounds__(STRIP, 3) wide_link_plain(const Work work) { link_wave<false>(work); }

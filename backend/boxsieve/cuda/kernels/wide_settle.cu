@@ -1,6 +1,7 @@
 // The wide route, step 3, once per wave. A block turns one group's mask into its kept boxes, a tile of ranks at a
 // time, until the limit is reached. A thread owns one rank of the tile, and reads only the squares that it links to.
 
+#include "grid.cuh"
 #include "waves.cuh"
 
 constexpr int STRIPS_PER_TILE = SETTLE_THREADS / STRIP;
@@ -62,7 +63,10 @@ extern "C" __global__ void __launch_bounds__(SETTLE_THREADS, 1) wide_settle(cons
     const u32 kept_in_warp = __ballot_sync(ALL_LANES, kept);
     if (lane_index() == 0) kept_bits[rank / STRIP].words[rank % STRIP / WARP] = kept_in_warp;
     const int slot = admit_tile<SETTLE_THREADS>(group, job, kept, key, work.first_rank + rank, progress);
-    if (slot >= 0 && has_next_wave) group.kept[slot] = ranked.box;
+    if (!has_next_wave) continue;
+    if (slot >= 0) group.kept[slot] = ranked.box;
+    if (slot >= 0 || job.suppress.method == Method::FAST) file_box(group, job, work.first_rank + rank);
   }
-  if (thread_index() == 0) work.groups[blockIdx.x].progress = progress;
+  __syncthreads();
+  if (thread_index() == 0) work.groups[blockIdx.x].progress = progress, work.groups[blockIdx.x].tiers = group.tiers;
 }

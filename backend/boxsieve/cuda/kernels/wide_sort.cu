@@ -1,9 +1,8 @@
 // The wide route, step 1. A block finds, sorts and decodes one tile of a group's ranks; a thread writes one rank.
 // Each block reads the whole list for itself, so no block waits for another.
 
-#include "greedy.cuh"
+#include "grid.cuh"
 #include "ranking.cuh"
-#include "reach.cuh"
 
 extern "C" __global__ void __launch_bounds__(SORT_THREADS) wide_sort(const Work work) {
   __shared__ Group group;
@@ -22,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS) wide_sort(const Work 
     Ranked ranked;
     ranked.key = run.keys[thread_index()];
     ranked.links = 0;
+    ranked.list_head = ranked.next_in_list = NO_RANK;
     ranked.dropped = !load_box<true>(job, group.range, ranked.key, ranked.box);
     group.ranked[first + thread_index()] = ranked;
   }

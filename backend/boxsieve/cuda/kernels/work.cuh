@@ -23,8 +23,9 @@ struct Box {
 struct Ranked {
   Box box;
   Key key;
-  u64 links;    // a bit for each strip of its wave that holds a box which would suppress it
-  u32 dropped;  // by decoding, by a box that an earlier wave kept, or by Fast NMS
+  u64 links;                    // a bit for each strip of its wave that holds a box which would suppress it
+  u32 dropped;                  // by decoding, by a box that an earlier wave kept, or by Fast NMS
+  int list_head, next_in_list;  // see grid.cuh
 };
 
 // A bit for each box of a strip.
@@ -76,6 +77,7 @@ struct Group {
   int class_index, top_k, kept_slots, limit;
   int candidates;     // atomic counter
   Progress progress;  // between waves
+  u64 tiers;          // a bit for each tier of grid.cuh that holds a box
 };
 
 struct Segment {
