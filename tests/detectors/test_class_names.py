@@ -53,6 +53,11 @@ FORMS = [
         '{"id": 2, "name": "traffic light", "supercategory": "x"}]}',
     ),
     *(("names.txt", f"0{mark}Käfer\n1{mark}traffic light\n2{mark}no\n") for mark in (" ", "  ", ": ", ",", "\t")),
+    ("names.txt", "# id; name\n0;Käfer\n1;traffic light\n2;no"),
+    ("names.csv", 'Report,\n,\nid,name\n"0","Käfer",\n"1","traffic light",\n"2","no",\n,\n'),
+    ("names.csv", "sep=;\nname;id\nno;2\nKäfer;0\ntraffic light;1"),
+    ("names.tsv", "id\tname\tgroup\n0\tKäfer\tx\n1\ttraffic light\n2\tno\ty"),
+    ("names.csv", 'Käfer;\n"traffic light";\nno;\n;'),
     ("names.txt", "1. Käfer\n2. traffic light\n3. no"),
     ("names.txt", "2: 'no'\n0: 'Käfer'\n1: \"traffic light\""),
 ]
@@ -75,6 +80,8 @@ def test_every_form_gives_the_same_names(name, content, encoding, line_end, tmp_
         ("1 cent", "2 cents", "1 euro"),
         ("0.5 litre", "1.5 litres"),
         ("1 way", "stop"),
+        ("1 way", "2 lanes", "stop"),
+        ("#", "a", "# b"),
         ("[background]", "names", "nc: 3"),
     ],
 )
@@ -97,6 +104,9 @@ def test_names_that_look_like_another_form_stay_whole(names, tmp_path):
         ("names.json", "[]", "is empty"),
         ("names.json", '[{"id": -1, "name": "a"}]', "ids of 0 or more, got -1"),
         ("names.json", '{"a": 0, "b": 0}', "class 0 is named twice"),
+        ("names.txt", "id name\n0 a\n1 b", "most lines start with a class id, but not 'id name'"),
+        ("names.csv", "0,a\n,b\n2,c", r"a class id and a name in each row, got \['', 'b'\]"),
+        ("names.csv", "id,group,name\n0,x,a", "a class id and a name in each row"),
         ("names.txt", "0: a\n0: b", "class 0 is named twice"),
     ],
 )

@@ -1,17 +1,18 @@
-"""Class names, from the files that users have: plain or numbered lines, YAML and JSON."""
+"""Class names, from the files that users have: plain or numbered lines, CSV, YAML and JSON."""
 
-import codecs
-import json
+import csv
+import io
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from boxsieve.core.errors import BoxsieveError, import_extra
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.text_files import is_yaml, naming, parse_json, parse_yaml, read_text
 
 _KEYS = ("names", "id2label", "categories", "label_list")  # of Ultralytics, Hugging Face, COCO and PaddleDetection
-_NUMBERED_LINE = re.compile(r"([0-9]{1,9})(?:(\s*[:,\t]|[.)]\s)|\s)\s*(\S.*)")
+_NUMBERED_LINE = re.compile(r"([0-9]{1,9})(?:(\s*[:,;\t]|[.)]\s)|\s)\s*(\S.*)")
 _UNUSED_CLASSES = ("N/A", "n/a", "???")
 
 
@@ -35,14 +36,8 @@ class NumberedNames(tuple[str, ...]):
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
-    content = path.read_bytes()
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows PowerShell's `>` writes
-    try:
-        names = _parse(content.decode("utf-16" if is_utf16 else "utf-8-sig"), path.suffix.lower())
-    except UnicodeDecodeError as error:
-        raise BoxsieveError(f"{path} is not UTF-8 text: save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise BoxsieveError(f"{path}: {error}") from error
+    with naming(path):
+        names = _parse(read_text(path), path)
     if not names:
         raise BoxsieveError(f"{path} is empty: expected one class name per line")
     return names
@@ -87,28 +82,63 @@ def check_class_count(names: Sequence[str], classes: int, advice: str = "") -> N
         )
 
 
-def _parse(text: str, suffix: str) -> tuple[str, ...]:
+def _parse(text: str, path: Path) -> tuple[str, ...]:
+    suffix = path.suffix.lower()
     if suffix == ".json" or re.match(r'\s*(\[\s*["{]|\{\s*")', text):
-        return _from_document(json.loads(text))
-    if suffix in (".yaml", ".yml") or re.search(r"^names:", text, re.MULTILINE):
-        yaml = import_extra("yaml", "onnx")
-        try:
-            return _from_document(yaml.load(text, yaml.BaseLoader))  # every value stays text, also `no` and `007`
-        except yaml.YAMLError as error:
-            raise ValueError(f"it is not YAML: {' '.join(str(error).split())}") from error
+        return _from_document(parse_json(text))
+    if is_yaml(text, path):
+        return _from_document(parse_yaml(text))
+    if suffix in (".csv", ".tsv") and (names := _from_table(text)):
+        return names
     lines = [name for line in text.splitlines() if (name := line.strip())]
     return _from_numbered(lines) or tuple(lines)
+
+
+def _from_table(text: str) -> tuple[str, ...] | None:
+    """Read a spreadsheet's column of names, or its ids and names in either order below any headings."""
+    try:
+        tables = [
+            [cells for row in csv.reader(io.StringIO(text, None), delimiter=mark) if (cells := _filled(row))]
+            for mark in ",;\t"
+        ]
+    except csv.Error as error:
+        raise ValueError(f"it is not CSV: {error}") from error
+    for rows in tables:
+        if all(len(row) == 1 for row in rows):
+            continue
+        for column in (0, 1):
+            starts = (place for place, row in enumerate(rows) if len(row) > 1 and _is_id(row[column]))
+            start = next(starts, len(rows))
+            heading, body = rows[start - 1] if start else [], rows[start:]
+            if len(heading) > 2 and re.search("name|label", heading[1 - column], re.IGNORECASE):
+                body = [row[:2] for row in body]
+            if wrong := [row for row in body if len(row) != 2 or not _is_id(row[column])]:
+                raise ValueError(f"expected a class id and a name in each row, got {reprlib.repr(wrong[0])}")
+            if body:
+                return NumberedNames.of((row[column], row[1 - column]) for row in body)
+    is_one_column = all(len(row) == 1 for rows in tables for row in rows)
+    names = [row[0] for row in min(tables, key=lambda rows: sum(len(row[0]) for row in rows))]
+    return (_from_numbered(names) or tuple(names)) if is_one_column else None
+
+
+def _filled(cells: Iterable[str]) -> list[str]:
+    """Spreadsheets pad a row with empty cells."""
+    texts = [cell.strip() for cell in cells]
+    return texts[: max((place + 1 for place, text in enumerate(texts) if text), default=0)]
 
 
 def _from_numbered(lines: Sequence[str]) -> NumberedNames | None:
     """Return None where the numbers belong to the names, as in "20 km/h" and "30 km/h", or "1 euro" and "2 euro"."""
     matches = [match for line in lines if (match := _NUMBERED_LINE.fullmatch(line))]
-    if not lines or len(matches) < len(lines) or min(int(match[1]) for match in matches) > 1:
+    if 2 * len(matches) <= len(lines) or (first := min(int(match[1]) for match in matches)) > 1:
         return None
+    others = [line for line in lines if not _NUMBERED_LINE.fullmatch(line) and not line.startswith("# ")]
     if not all(match[2] for match in matches):  # only spaces part the two
         numbers, names = [match[1] for match in matches], [x[3] for x in matches if x[3] not in _UNUSED_CLASSES]
-        if len(set(numbers)) < len(numbers) or len(set(names)) < len(names):
+        if len(set(numbers)) < len(numbers) or len(set(names)) < len(names) or (others and first == 1):
             return None
+    if others:
+        raise ValueError(f"most lines start with a class id, but not {reprlib.repr(others[0])}: remove it, or add one")
     return NumberedNames.of((match[1], re.sub(r"""^(["'])(.+)\1$""", r"\2", match[3])) for match in matches)
 
 
