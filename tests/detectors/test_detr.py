@@ -10,8 +10,6 @@ import pytest
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 from PIL import Image
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 from torchvision.ops import batched_nms, box_convert, box_iou
 from torchvision.transforms.functional import normalize
 from transformers import DetrImageProcessorPil
@@ -22,6 +20,7 @@ from boxsieve.launcher.server import Server
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, ROOT, assert_matches_committed, export, read_configs, run
 from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
+from tests.evaluation.data_sets import evaluate
 from tests.serving.live import PATIENCE, Client, assert_same
 
 COCO_SAMPLE = Path(os.environ.get("BOXSIEVE_COCO_SAMPLE", ROOT.parent / "shared" / "coco_sample"))
@@ -133,30 +132,10 @@ def test_half_precision_finds_the_same_objects(repositories):
 
 
 @pytest.mark.skipif(not COCO_SAMPLE.is_dir(), reason="set BOXSIEVE_COCO_SAMPLE to the folder of the COCO sample")
-def test_average_precision_on_the_coco_sample(server, capsys):
-    flags = ["--model", "no_nms", "--score-threshold", 0]
-    truth = COCO(COCO_SAMPLE / "instances.json")
-    ids = {str(COCO_SAMPLE / image["file_name"]): image["id"] for image in truth.dataset["images"]}
-    capsys.readouterr()
+def test_average_precision_on_the_coco_sample(server):
+    report = evaluate(server, COCO_SAMPLE, COCO_SAMPLE / "instances.json", "--model", "no_nms", "--score-threshold", 0)
 
-    assert run("detect", *ids, *flags, "--url", server.grpc_url, "--json") == 0
-
-    results = [
-        {
-            "image_id": ids[line["image"]],
-            "category_id": each["class_id"],
-            "score": each["score"],
-            "bbox": [x, y, x2 - x, y2 - y],
-        }
-        for line in map(json.loads, capsys.readouterr().out.splitlines())
-        for each in line["detections"]
-        for x, y, x2, y2 in [each["box"]]
-    ]
-    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
-    evaluation.evaluate()
-    evaluation.accumulate()
-    evaluation.summarize()
-    assert evaluation.stats[0] == pytest.approx(REFERENCE_AP, abs=0.001)
+    assert report["AP"] == pytest.approx(REFERENCE_AP, abs=0.001)
 
 
 def test_the_demo_prints_and_draws_the_objects_and_exports_once(tmp_path):

@@ -1,51 +1,68 @@
 """A trained YOLOX through Triton, against its own recipe and COCO's labels."""
 
+import json
+
 import cv2
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 from torchvision.ops import batched_nms, box_convert
 
 from boxsieve.launcher.server import Server
 from tests.detectors.repositories import ROOT, export
 from tests.detectors.samples import as_request, assert_same_detections, detections_of
+from tests.evaluation.data_sets import by_pycocotools, evaluate, figures_of, write_files, yolo_files
 from tests.serving.live import Client
 
 SHARED = ROOT.parent / "shared"
 YOLOX, COCO_SAMPLE, SIZE = SHARED / "models" / "yolox_nano.onnx", SHARED / "coco_sample", 416
+LABELS = COCO_SAMPLE / "instances.json"
 
 pytestmark = pytest.mark.skipif(not YOLOX.is_file(), reason="needs the trained detectors in ../shared")
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("yolox")
     repositories = [
         export(YOLOX, folder / name, "--layout", "yolox", "--name", name, *flags)
-        for name, flags in {"ensemble": [], "fused": ["--fuse"]}.items()
+        for name, flags in {"ensemble": ["--class-names", LABELS], "fused": ["--fuse"]}.items()
     ]
-    with Server(repositories, models=["ensemble", "fused"]) as server, Client(server.grpc_url) as client:
+    with Server(repositories, models=["ensemble", "fused"]) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.grpc_url) as client:
         yield client
 
 
-@pytest.mark.parametrize("model", ["ensemble", "fused"])
-def test_average_precision_on_the_coco_sample(model, client):
-    truth, results = COCO(COCO_SAMPLE / "instances.json"), []
-    categories = sorted(truth.getCatIds())
-    for image in truth.dataset["images"]:
-        answer = client.ask(model, as_request((COCO_SAMPLE / image["file_name"]).read_bytes()))
-        results += [
-            {"image_id": image["id"], "category_id": categories[label], "score": score, "bbox": [x, y, u - x, v - y]}
-            for (x, y, u, v), score, label in zip(*(each.tolist() for each in detections_of(answer)), strict=True)
-        ]
-    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
-    evaluation.evaluate()
-    evaluation.accumulate()
-    evaluation.summarize()
-    assert evaluation.stats[0] >= 0.34
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["ensemble"], 0.353),
+        (["ensemble", "--score-threshold", 0.01], 0.349),  # its own threshold
+        (["fused", "--score-threshold", 0.01, "--class-names", LABELS, "--num-classes", 80], 0.349),
+    ],
+)
+def test_average_precision_on_the_coco_sample(flags, expected, server, tmp_path):
+    saved = tmp_path / "results.json"
+
+    report = evaluate(server, COCO_SAMPLE, LABELS, "--save", saved, "--model", *flags)
+
+    assert report["AP"] == pytest.approx(expected, abs=0.002)
+    assert figures_of(report) == pytest.approx(by_pycocotools(LABELS, saved))
+
+
+def test_yolos_form_of_the_labels_gives_the_same_average_precision(server, tmp_path):
+    files, names = yolo_files(json.loads(LABELS.read_text()))
+    write_files(tmp_path, files | {"data.yaml": f"names: {names}"})
+
+    yolo, coco = (evaluate(server, COCO_SAMPLE, labels, "--model", "ensemble") for labels in (tmp_path, LABELS))
+
+    assert [yolo[key] for key in ("AP", "AP50", "AP75")] == pytest.approx([coco[key] for key in ("AP", "AP50", "AP75")])
 
 
 def by_its_own_recipe(session, pixels):

@@ -10,6 +10,12 @@ def report(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def printable(text: str) -> str:
+    """The terminal may lack a label's letters, and a file's name need not be text at all."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)(?:[xX]([1-9]\d*))?", text)):
         raise argparse.ArgumentTypeError(f"expected HEIGHTxWIDTH or one side, such as 480x640 or 640, got {text!r}")

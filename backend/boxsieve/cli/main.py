@@ -14,6 +14,7 @@ COMMANDS = {
     "build": "build the TensorRT plans of an export, for this machine",
     "serve": "run Triton in the foreground",
     "detect": "send photos or videos to a running server",
+    "eval": "score a running model on labelled photos, in COCO's AP",
     "check": "show devices and versions, and compare the GPU's results with the CPU's",
     "bench": "time the operators beside their peers",
 }

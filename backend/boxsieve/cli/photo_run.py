@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import mimetypes
 import os
 import sys
 from collections.abc import Collection, Generator, Iterator, Sequence
@@ -14,11 +13,12 @@ from PIL import Image
 from tqdm import tqdm
 
 from boxsieve.cli.client import Client as ModelClient
-from boxsieve.cli.flags import report
+from boxsieve.cli.flags import printable, report
 from boxsieve.client import Client, Detections
 from boxsieve.client.drawing import save_picture
 from boxsieve.client.inputs import NamedBytes, PhotoLike
 from boxsieve.client.options import Keywords
+from boxsieve.client.photo_names import is_named_as_photo
 from boxsieve.core.errors import import_extra
 from boxsieve.steps.photos import FORMATS, NotAPhotoError, open_photo
 
@@ -48,8 +48,7 @@ def find_photos(arguments: Sequence[str]) -> list[str]:
 
 def _is_meant_as_photo(path: Path) -> bool:
     """By its name or by its content, so that a broken photo fails aloud and a labels file does not."""
-    media_type = mimetypes.guess_type(path.name)[0] or ""
-    if media_type.startswith("image/") or Image.registered_extensions().get(path.suffix.lower()) in FORMATS:
+    if is_named_as_photo(path):
         return True
     try:
         with path.open("rb") as file:
@@ -153,8 +152,7 @@ class _Run(NamedTuple):
 
 
 def _print(text: str) -> None:
-    # The terminal may lack a label's letters, and a file's name need not be text at all.
-    tqdm.write(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    tqdm.write(printable(text))
     sys.stdout.flush()
 
 

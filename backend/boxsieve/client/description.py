@@ -28,6 +28,7 @@ class Description(NamedTuple):
     outputs: tuple[str, ...]  # those that a client asks for
     max_batch_size: int
     limits: PhotoLimits
+    max_detections: int | None = None  # in one answer, where the config says so
 
     @property
     def has_keypoints(self) -> bool:
@@ -57,7 +58,9 @@ async def read_description(connection: Connection, model: str) -> Description:
         raise NoModelError(f"{connection.url} has no model {model!r} that detects in photos: it has {suitable}")
     readers = [step.model_name for step in config.ensemble_scheduling.step if INPUT in step.input_map.values()]
     reader = await _config_of(connection, readers[0]) if readers else config
-    return Description(model, _labels(config), _outputs(config), max(config.max_batch_size, 1), _limits(reader))
+    rows = next(each.dims[-1] for each in config.output if each.name == "detection_scores")
+    batch_size = max(config.max_batch_size, 1)
+    return Description(model, _labels(config), _outputs(config), batch_size, _limits(reader), max(rows, 0) or None)
 
 
 async def _config_of(connection: Connection, model: str) -> Any:

@@ -1,0 +1,130 @@
+"""YOLO's labels: a text file for each photo, and a `data.yaml` or a plain list that names the classes."""
+
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.text_files import is_yaml, naming, parse_yaml, read_text
+from boxsieve.detectors.class_names import NumberedNames, read_class_names
+from boxsieve.evaluation.documents import validated
+from boxsieve.evaluation.labels import Category, Id, LabelledPhoto, Labels, counted, some_of
+from boxsieve.evaluation.yolo_rows import is_label_file, read_rows
+from boxsieve.evaluation.yolo_split import validation_split
+
+_NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names")
+_LEVELS_UP = 2  # from labels/val or valid/labels
+_BLANK_IS_NONE = BeforeValidator(lambda value: None if value in ("", "null", "~") else value)
+
+
+class _Settings(BaseModel):
+    """What `data.yaml` says besides the names."""
+
+    path: str = ""
+    val: str | list[str] = Field(default="", validation_alias=AliasChoices("val", "validation"))
+    kpt_shape: Annotated[tuple[PositiveInt, Annotated[int, Field(ge=2, le=3)]] | None, _BLANK_IS_NONE] = None
+    kpt_oks_sigmas: Annotated[list[PositiveFloat] | None, _BLANK_IS_NONE] = None
+
+
+def read_yolo_labels(path: Path, folder: Path, photos: Sequence[Path]) -> Labels:
+    """`path` is the file of names, or the folder of label files. `photos` are those in and below `folder`."""
+    if not photos:
+        raise BoxsieveError(f"the folder {folder} holds no photos")
+    names_file = _names_file_near(path) if path.is_dir() else path
+    categories, settings = _categories(names_file), _settings(names_file)
+    roots = (names_file.parent / settings.path, names_file.parent, folder)  # `path` is often another machine's
+    entries = [settings.val] if isinstance(settings.val, str) else settings.val
+    chosen, missing = validation_split(entries, roots, folder, photos)
+    label_file = _convention(chosen, folder, path if path.is_dir() else None)
+    places = {int(each.id): place for place, each in enumerate(categories)}
+    labelled, background = [], []
+    for id, photo in zip(_ids(chosen, folder), chosen, strict=True):
+        if not (has_file := label_file(photo).is_file()):
+            background.append(photo)
+        annotations = read_rows(label_file(photo), places, settings.kpt_shape) if has_file else []
+        labelled.append(LabelledPhoto(id, photo, annotations, in_fractions=True))
+    if missing is None:
+        missing = _without_photo(map(label_file, chosen), set(map(label_file, photos)))
+    unlabelled = sorted(set(photos) - set(chosen))
+    notes = list(_notes(chosen, background, folder))
+    return Labels(categories, labelled, missing, unlabelled, settings.kpt_oks_sigmas, notes)
+
+
+def _notes(photos: Sequence[Path], background: Sequence[Path], folder: Path) -> Iterator[str]:
+    if background:
+        yield f"{counted(len(background), 'photo')} without a label file, scored as empty: {some_of(background)}"
+    if count := sum("train" in photo.relative_to(folder).parts for photo in photos):
+        yield f"The figures include {counted(count, 'photo')} from a folder called train"
+
+
+def _names_file_near(label_folder: Path) -> Path:
+    start = Path(os.path.abspath(label_folder))
+    for name in _NAME_FILES:
+        for folder in (start, *start.parents[:_LEVELS_UP]):
+            if (folder / name).is_file():
+                return folder / name
+    raise BoxsieveError(
+        f"no {', '.join(_NAME_FILES)} in {label_folder} or just above it names its classes: "
+        "pass the file of names, or COCO's JSON, as --labels"
+    )
+
+
+def _categories(path: Path) -> list[Category]:
+    names = read_class_names(path)
+    ids = names.ids if isinstance(names, NumberedNames) else range(len(names))
+    return [Category(id, name) for id, name in zip(ids, names, strict=True)]
+
+
+def _settings(path: Path) -> _Settings:
+    with naming(path):
+        text = read_text(path)
+        document = parse_yaml(text) if is_yaml(text, path) else None
+        return validated(_Settings, document) if isinstance(document, dict) else _Settings()
+
+
+def _convention(photos: Sequence[Path], folder: Path, label_folder: Path | None) -> Callable[[Path], Path]:
+    """Return where a photo's label file is, by the first convention under which any exists."""
+    conventions: list[Callable[[Path], Path]] = [_under_labels, _beside]
+    if label_folder is not None:
+        top = Path(os.path.abspath(label_folder))
+        conventions = [
+            lambda photo: _beside(top / photo.relative_to(folder)),
+            *(each for each in conventions if all(each(photo).is_relative_to(top) for photo in photos)),
+        ]
+    for convention in conventions:
+        if any(convention(photo).is_file() for photo in photos):
+            return convention
+    raise BoxsieveError(
+        f"no photo in {folder} has a label file, such as {conventions[0](photos[0])}: "
+        "pass the folder that holds them as --labels"
+    )
+
+
+def _beside(photo: Path) -> Path:
+    return Path(os.path.abspath(photo)).with_suffix(".txt")
+
+
+def _under_labels(photo: Path) -> Path:
+    """The last folder called `images` becomes `labels`."""
+    before, found, after = str(_beside(photo)).rpartition(f"{os.sep}images{os.sep}")
+    return Path(before + os.sep, "labels", after) if found else Path(after)
+
+
+def _without_photo(files: Iterable[Path], taken: set[Path]) -> list[str]:
+    """Return the label files that lie among `files` and are not `taken` by any photo."""
+    top = Path(os.path.commonpath([file.parent for file in files]))
+    others = (top / name for name in glob.iglob("**/*.txt", root_dir=top, recursive=True))
+    return sorted(str(path) for path in others if path not in taken and path.is_file() and is_label_file(path))
+
+
+def _ids(photos: Sequence[Path], folder: Path) -> Sequence[Id]:
+    """As in Ultralytics' results: a photo's stem, as a number where all are. Where stems repeat, its path."""
+    stems = [photo.stem for photo in photos]
+    numbers = [int(stem) for stem in stems if stem.isdecimal()]
+    paths = [photo.relative_to(folder).as_posix() for photo in photos]
+    choices: list[Sequence[Id]] = [numbers, stems, paths]
+    return next(ids for ids in choices if len(set(ids)) == len(photos))
