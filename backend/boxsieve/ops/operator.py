@@ -82,7 +82,7 @@ class Operator(Generic[P]):
 
         @functools.wraps(self.describe)
         def function(*args: P.args, **kwargs: P.kwargs) -> Any:
-            arguments = dict(zip(self._positional, args, strict=False), **kwargs)
+            arguments = dict(zip(self._positional, args), **kwargs)  # noqa: B905 (the keyword costs 1% of a small call)
             if len(arguments) != len(args) + len(kwargs) or not _OUTPUT_TENSORS.isdisjoint(kwargs):
                 self.describe(*args, **kwargs)  # raises Python's own TypeError
             if not torch_is_watching():

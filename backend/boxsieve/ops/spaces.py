@@ -55,6 +55,14 @@ def gather(names: Sequence[str], given: Sequence[Array], space: Space | None) ->
     """
     if (space is None or space is NUMPY) and _NUMPY_ARRAY.issuperset(map(type, given)):
         return NUMPY, [NUMPY] * len(given), list(given)
+    if space is None and (torch := sys.modules.get("torch")) is not None:
+        for index, array in enumerate(given):  # the usual call on tensors, which this makes a microsecond shorter
+            if type(array) is not torch.Tensor or not array.is_cpu:
+                break
+            expect_plain_memory(torch, array, names[index])
+        else:
+            space = torch_host_space()
+            return space, [space] * len(given), list(given)
     homes: list[Space] = []
     arrays: list[Array] = []
     try:

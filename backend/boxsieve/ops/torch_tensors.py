@@ -41,19 +41,24 @@ def expect_plain_memory(torch: Any, tensor: Any, name: str | None = None) -> Non
             raise NeedsDispatcher(name, f"{EXPECTED}, got a {kind.__name__}")
         if torch.nn.parameter.is_lazy(tensor):
             raise BadTypeError(name, f"expected a tensor with values, got an {kind.__name__}")
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
-        raise BadTypeError(name, "expected a dense tensor, got a sparse, nested or oneDNN one or a lazily negated view")
+    if tensor.is_nested or tensor.is_neg():
+        raise BadTypeError(name, "expected a dense tensor, got a nested one or a lazily negated view")
     try:
         storage = tensor.untyped_storage()
         size = storage.nbytes() if storage.data_ptr() else 0
     except RuntimeError:
+        if tensor.layout is not torch.strided:
+            raise BadTypeError(name, f"expected a dense tensor, got one of layout {tensor.layout}") from None
         raise NeedsDispatcher(name, f"{EXPECTED}, got a wrapper or a lazy one") from None
     if not size and tensor.is_meta:
         raise BadTypeError(name, "expected an array on the CPU or a CUDA device, got one on meta")
-    if items := tensor.numel():
+    if needed := tensor.nbytes:
         if not tensor.is_contiguous():
-            items = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        if (needed := (tensor.storage_offset() + items) * tensor.itemsize) > size:
+            last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            needed = (last + 1) * tensor.itemsize
+        if offset := tensor.storage_offset():
+            needed += offset * tensor.itemsize
+        if needed > size:
             raise BadTypeError(name, f"{EXPECTED}, got one with {size} of {needed} bytes")
 
 
