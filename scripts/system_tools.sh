@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced with .venv active. Provides what tests/deploy needs. Outside CI it writes only to .venv/tools.
+# Sourced in the checkout, with .venv active. Provides what tests/deploy needs. Outside CI it writes only to .venv/tools.
 # A test whose tool is missing skips, except in CI, where it fails.
 
 provide_haproxy() {
@@ -14,18 +14,38 @@ fetch_compose() {
   micromamba create --quiet --yes --prefix "$1" --channel conda-forge docker-compose
 }
 
-fetch_numpy2() {
-  # .venv itself has NumPy 1, which the embedded Triton pins.
-  python -m venv "$1" && "$1/bin/python" -m pip install --quiet "numpy>=2" numba pytest
+# Makes an environment of Python 3.12, which NVIDIA's image has, with what the remaining arguments ask pip for.
+python312_with() {
+  local folder=$1 python
+  shift
+  for python in python3.12 "$(pyenv prefix 3.12 2>/dev/null)/bin/python3.12" "$folder/conda/bin/python3.12"; do
+    if [[ $python == "$folder"/* ]]; then
+      micromamba create --quiet --yes --prefix "$folder/conda" --channel conda-forge python=3.12 || return
+    fi
+    "$python" -m venv "$folder" 2>/dev/null && break
+  done
+  # The tests install their own wheel.
+  "$folder/bin/python" -m pip install --quiet --no-compile pytest "$@" &&
+    "$folder/bin/python" -m pip uninstall --quiet --yes boxsieve
 }
 
+fetch_numpy1() {
+  # The embedded Triton pins NumPy 1. Numba is the oldest that boxsieve allows.
+  python312_with "$1" ".[server,onnx]" "numba==$(grep -oP '"numba>=\K[0-9.]+' pyproject.toml)"
+}
+
+fetch_numpy2() {
+  python312_with "$1" ".[onnx]" "numpy>=2"
+}
+
+# Fetches again when the files that are named after the tool have changed.
 fetch_once() {
   local folder="$VIRTUAL_ENV/tools/$1"
-  [ -e "$folder/fetched" ] && return
+  cat /dev/null "${@:2}" | cmp -s - "$folder/fetched" && return
   echo "Fetching $1 into $folder" >&2
   rm -rf "$folder"
   if "fetch_$1" "$folder" >&2; then
-    touch "$folder/fetched"
+    cat /dev/null "${@:2}" >"$folder/fetched"
   else
     rm -rf "$folder"
     echo "Could not fetch $1, so the tests that need it cannot run." >&2
@@ -35,4 +55,5 @@ fetch_once() {
 : "${VIRTUAL_ENV:?activate .venv first}"
 PATH="$PATH:/usr/sbin" command -v haproxy >/dev/null || provide_haproxy >&2
 docker compose version >/dev/null 2>&1 || fetch_once compose
-fetch_once numpy2
+fetch_once numpy1 pyproject.toml
+fetch_once numpy2 pyproject.toml

@@ -29,5 +29,6 @@ def compose():
     return [required(FETCHED / "compose/bin/docker-compose")]
 
 
-def numpy_2_python():
-    return required(FETCHED / "numpy2/bin/python")
+def python_3_12(numpy):
+    """It has boxsieve's dependencies, with NumPy 1 or 2 and without torch, but not boxsieve."""
+    return required(FETCHED / f"numpy{numpy}/bin/python")
