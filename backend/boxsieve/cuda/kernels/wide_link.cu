@@ -1,6 +1,6 @@
-// The wide route, step 2, once per wave. A thread owns one box of a strip of the wave, and finds what would suppress
-// it. A block compares its strip with one earlier strip of the wave, or else with the boxes of earlier waves. Under
-// Fast NMS every earlier box suppresses, kept or not, so any that is found drops the box at once.
+// The wide route, step 2, once per wave. A block compares one strip of the wave with an earlier strip of it, or else
+// with the boxes of earlier waves. A thread owns one box, and finds what would suppress it.
+// Under Fast NMS every earlier box suppresses, kept or not, so any that is found drops the box at once.
 
 #include "grid.cuh"
 #include "waves.cuh"

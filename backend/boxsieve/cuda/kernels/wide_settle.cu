@@ -1,5 +1,6 @@
 // The wide route, step 3, once per wave. A block turns one group's mask into its kept boxes, a tile of ranks at a
 // time, until the limit is reached. A thread owns one rank of the tile, and reads only the squares that it links to.
+// It files its box in the spatial hash if that can suppress a later wave's.
 
 #include "grid.cuh"
 #include "waves.cuh"
