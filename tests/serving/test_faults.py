@@ -1,6 +1,7 @@
 """Bad input and failures, through a live Triton."""
 
 import contextlib
+import re
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from boxsieve.configs.config_text import write_model
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.scheduling import MAX_BATCH_SIZE, QUEUE_SIZE, scheduling
 from tests.serving.live import assert_same, memory_bytes, metric, model_processes, wait_for
@@ -169,3 +171,39 @@ def test_reloading_under_load_loses_no_request(server, client, load):
             finished.set()
     assert [caller.exception() for caller in callers] == [None] * 4
     wait_for(lambda: metric(server.metrics_url, "boxsieve_images_total", model) == counts.count(3))
+
+
+BUGGY_MODEL = """
+from boxsieve.backend.instance import Instance
+from boxsieve.steps.operator_model import OperatorModel
+
+class TritonPythonModel:
+    def initialize(self, arguments):
+        self.instance, prepare = Instance(arguments), OperatorModel.prepare
+
+        def with_a_bug(model, request, space):
+            int(request.parameters.get("text", 0))
+            len(request.parameters.get("number", ""))
+            return prepare(model, request, space)
+
+        OperatorModel.prepare = with_a_bug
+
+    def execute(self, requests):
+        return self.instance.execute(requests)
+
+    def finalize(self):
+        self.instance.close()
+"""
+
+
+def test_a_bug_of_ours_is_logged_as_internal_and_a_refusal_is_not(server, client, repository, load):
+    config = operator_config("buggy", "efficient_nms", instances=1) | {"backend": "python"}
+    (write_model(repository, config) / "1" / "model.py").write_text(BUGGY_MODEL)
+    model = load("buggy")
+    assert client.send(model, ONE_BOX, {"iou_threshold": 50}).exception().status() == REFUSED
+    for parameters, kind in (({"text": "a"}, "ValueError"), ({"number": 1}, "TypeError")):
+        assert client.send(model, ONE_BOX, parameters).exception().status() == "StatusCode.INTERNAL"
+        wait_for(lambda kind=kind: re.search(f"buggy: Traceback.*in with_a_bug.*{kind}", server.log()))
+    assert server.log().count("buggy: Traceback") == 2
+    wait_for(lambda: metric(server.metrics_url, "boxsieve_failures_total", model) == 2)
+    assert metric(server.metrics_url, "boxsieve_refusals_total", model) == 1

@@ -59,6 +59,8 @@ class Canvas:
             raise ConfigError(f"rounding: expected a short_edge and a long_edge with {self.rounding}")
         if self.pad_value is not None and not 0 <= self.pad_value <= 255:
             raise ConfigError(f"pad_value: expected 0 to 255, got {self.pad_value}")
+        if not 0 < self.pixel_range < np.inf:
+            raise ConfigError(f"pixel_range: expected a positive number, got {self.pixel_range}")
         if self.channels not in (1, 3) or not np.isfinite(self.mean).all():
             raise ConfigError(f"mean: expected three finite numbers, or one for grey, got {self.mean}")
         if len(self.std) != self.channels or not all(0 < each < np.inf for each in self.std):

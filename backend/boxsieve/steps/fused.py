@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from boxsieve.core.engine import Array
-from boxsieve.core.errors import ConfigError
+from boxsieve.core.errors import ConfigError, RefusalError
 from boxsieve.steps.model_config import ModelConfig, TensorConfig, tensor_configs
 from boxsieve.steps.step import Answer, Request, Resources, Step, in_order
 
@@ -38,7 +38,7 @@ class FusedStep:
             known |= {target: outputs[key] for key, target in output_map.items()}
             try:
                 step = build_step(config.of_step(name, inputs, outputs), resources)
-            except ValueError as error:
+            except (ConfigError, RefusalError) as error:
                 raise ConfigError(f"step '{name}': {error}") from error
             steps.append(_WiredStep(step, input_map, output_map))
         for name, output in config.outputs.items():

@@ -78,6 +78,9 @@ class OperatorLimits(NamedTuple):
             subject = "at worst the request has" if name == "comparisons" else "an image has"
             _check(tensor, subject, count, name.replace("_", " "), name, limit)
 
+    def check_classes(self, count: int) -> None:
+        _check("inputs", "an image has", count, "classes", "classes", self.classes)
+
     def check_outputs(self, parameter: str, job: Job, layout: Layout) -> None:
         """Refuse a config whose padded outputs alone are over the limit."""
         count = self.needed_by(job, layout).output_values

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,8 @@ class OnnxStep:
         if threads < 0:
             raise ConfigError(f"parameter 'threads': expected 0 or more, got {threads}")
         self._limit = config.parameter("limit_input_values", int, _LIMIT_INPUT_VALUES)
+        if self._limit <= 0:
+            raise ConfigError(f"parameter 'limit_input_values': expected a positive integer, got {self._limit}")
         # The server itself holds the other inputs to their size.
         self._free_inputs = [name for name, tensor in config.inputs.items() if -1 in tensor.dims and name != PIXELS]
         self._normalizer = _normalizer_for(config) if PIXELS in config.inputs else None
@@ -41,6 +44,8 @@ class OnnxStep:
         self._outputs = list(config.outputs)
         inputs = [each.name for each in self._session.get_inputs()] + ([PIXELS, PLACEMENT] if self._normalizer else [])
         config.check_network(GRAPH_FILE, inputs, [each.name for each in self._session.get_outputs()])
+        for each in self._session.get_inputs():
+            _check_input(each, config)
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         """One image already keeps every core busy, so merging requests would only add copies."""
@@ -57,6 +62,16 @@ class OnnxStep:
                     name, f"an image has {count:,} values, over this model's limit_input_values of {self._limit:,}"
                 )
         return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
+
+
+def _check_input(taken: Any, config: ModelConfig) -> None:
+    """`taken` is ONNX Runtime's description of one of the graph's inputs."""
+    declared = config.inputs[taken.name]
+    kind = {"float32": "float", "float64": "double", "object": "string"}.get(declared.dtype.name, declared.dtype.name)
+    sizes = tuple(size if isinstance(size, int) else -1 for size in taken.shape)  # none, if its rank is unknown
+    dims = sizes[1:] if config.max_batch_size else sizes
+    if taken.type != f"tensor({kind})" or (sizes and not declared.agrees_with(declared._replace(dims=dims))):
+        raise ConfigError(f"input '{taken.name}': {GRAPH_FILE} takes {taken.type} {list(dims)}, got {declared}")
 
 
 def _normalizer_for(config: ModelConfig) -> Normalizer:

@@ -9,12 +9,15 @@ import numpy as np
 from boxsieve.core.engine import Array, Space
 from boxsieve.core.errors import BadValueError, ConfigError, RefusalError
 from boxsieve.core.job import Job, Layout, Limit
+from boxsieve.core.plan import Plan
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops import OPERATORS
 from boxsieve.ops.operator import Call, Operator
+from boxsieve.steps.declared_sizes import small_request
 from boxsieve.steps.limits import OperatorLimits, read_seconds
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
 from boxsieve.steps.operator_settings import configured
+from boxsieve.steps.operator_thresholds import check_thresholds
 from boxsieve.steps.request_parameters import read_overrides
 from boxsieve.steps.step import Request
 from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, Tensor, inputs_of
@@ -53,8 +56,10 @@ class OperatorModel:
         }
         self._keywords = self._read_keywords()
         config.reject_unread_parameters()
+        check_thresholds(self._operator, self._keywords)
 
         self._settings = self._keywords | self._constants
+        self._needs_anchors = "anchors" in self._served.constants and "anchors" not in self._constants
         self._check_output_limit()
         self._check_anchors()
         self._inputs = inputs_of(name, self._settings)
@@ -81,7 +86,7 @@ class OperatorModel:
         sizes, declared = self._served.sample(self._settings), self._config.inputs
         tensors = {
             tensor.name: np.ones(
-                (2, *(sizes.get(size, 2) if isinstance(size, str) else size for size in tensor.shape)),
+                (2, *tensor.sized(sizes)),
                 _INPUT_TYPES[declared[tensor.name].data_type],
             )
             for tensor in self._inputs
@@ -94,14 +99,37 @@ class OperatorModel:
         self._limits.check_outputs(limit or "operator", job, call.plan.layout)
         return call
 
+    def check_declared_sizes(self) -> None:
+        """Refuse a config whose fixed sizes do not fit each other, its parameters or its limits."""
+        declared = self._config.inputs
+        needed = [
+            tensor
+            for tensor in self._inputs
+            if tensor.name in declared
+            and (not declared[tensor.name].optional or (tensor.name == "anchors" and self._needs_anchors))
+        ]
+        request = small_request(needed, declared, self._served.sample(self._settings))
+        try:
+            plan = self._plan_for(request.shapes)
+            if request.is_exact:
+                self._limits.check(plan.job, plan.layout)
+            elif (classes := max(level.classes for level in plan.job.levels)) > 2:  # a sample never has fewer
+                self._limits.check_classes(classes)
+        except RefusalError as refusal:
+            if request.is_telling or refusal.argument in self._keywords:
+                raise ConfigError(f"no request could be served: {self._in_served_terms(refusal)}") from None
+
     def limits_needed(self, shapes: Mapping[str, tuple[int, ...]]) -> OperatorLimits:
         """Check inputs of these shapes against the operator, without allocating them."""
+        plan = self._plan_for(shapes)
+        return OperatorLimits.needed_by(plan.job, plan.layout)
+
+    def _plan_for(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan:
         tensors = {
             name: np.broadcast_to(np.ones((), _INPUT_TYPES[self._config.inputs[name].data_type]), shape)
             for name, shape in shapes.items()
         }
-        plan = self._operator.prepare(self._arguments(tensors, NUMPY), space=NUMPY).plan
-        return OperatorLimits.needed_by(plan.job, plan.layout)
+        return self._operator.prepare(self._arguments(tensors, NUMPY), space=NUMPY).plan
 
     def _in_served_terms(self, refusal: RefusalError) -> RefusalError:
         """The operator may blame a keyword for not fitting the arrays, but a client can only change those."""
@@ -122,7 +150,7 @@ class OperatorModel:
             arguments[key] = [arguments.pop(name) for name in names]
         if "anchors" in tensors:
             arguments.pop("anchor_strides", None)  # they belong to the config's anchors
-        elif "anchors" in self._served.constants and "anchors" not in arguments:
+        elif self._needs_anchors:
             raise BadValueError("anchors", "expected this input, since the model's config has no anchors")
         return arguments
 
@@ -153,7 +181,7 @@ class OperatorModel:
 
     def _check_anchors(self) -> None:
         has_anchors = "anchors" in self._constants
-        if "anchors" in self._served.constants and not has_anchors and "anchors" not in self._config.inputs:
+        if self._needs_anchors and "anchors" not in self._config.inputs:
             raise ConfigError("parameter 'anchors' is missing: expected base anchors, as a list of boxes")
         if "anchor_strides" in self._keywords and has_anchors != (self._keywords["anchor_strides"] is not None):
             raise ConfigError("parameters 'anchors' and 'anchor_strides': expected both or neither")

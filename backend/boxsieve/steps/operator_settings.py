@@ -6,11 +6,13 @@ from typing import Any
 from boxsieve.core.job import Job, Method
 from boxsieve.ops.operator import Operator
 from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.operator_thresholds import check_thresholds
 
 
 def configured(operator: Operator[Any], config: ModelConfig) -> Operator[Any]:
     suppress = config.parameter("suppress", bool, True)
     threshold = config.parameter("default_score_threshold", float | None, None)
+    check_thresholds(operator, {"default_score_threshold": threshold})
     if suppress and threshold is None:
         return operator
 

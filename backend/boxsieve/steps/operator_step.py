@@ -27,6 +27,7 @@ class OperatorStep:
         self._expects_gpu_inputs = config.device_id is not None
         for space in (NUMPY, self._gpu.space) if self._gpu else (NUMPY,):
             run_together([self._model.sample_call(space)])
+        self._model.check_declared_sizes()
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         calls, answers = attempt(self._prepare, requests)

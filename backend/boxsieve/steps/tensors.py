@@ -20,6 +20,10 @@ class Tensor(NamedTuple):
     def dims(self) -> list[int]:
         return [-1 if isinstance(size, str) else size for size in self.shape]
 
+    def sized(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """Letters that `sizes` leaves out are 2."""
+        return tuple(sizes.get(axis, 2) if isinstance(axis, str) else axis for axis in self.shape)
+
     @property
     def is_bulk(self) -> bool:
         """Whether it grows with the number of boxes, so that it matters which memory it comes in."""
@@ -30,7 +34,7 @@ class Served(NamedTuple):
     inputs: tuple[Tensor, ...]
     outputs: Callable[[Keywords], tuple[Tensor, ...]]
     limit: str | None  # the keyword that bounds the output rows, and must be positive
-    # Input sizes that suit the keywords, for the warm-up. Letters that it leaves out are 2.
+    # Input sizes that suit the keywords, for the warm-up.
     sample: Callable[[Keywords], Mapping[str, int]] = lambda _: {}
     constants: Mapping[str, Any] = {}  # array arguments that a config may hold, and their types
 

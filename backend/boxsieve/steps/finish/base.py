@@ -2,17 +2,20 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from boxsieve.core.engine import Array
-from boxsieve.core.errors import BadValueError, ConfigError
-from boxsieve.steps.model_config import ModelConfig
+from boxsieve.core.errors import BadValueError, ConfigError, RefusalError
+from boxsieve.steps.finish.shapes import Patterns, bind_sizes
+from boxsieve.steps.model_config import ModelConfig, TensorConfig
 from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order
+from boxsieve.steps.tensors import FP16, FP32, INT32
 
 COUNT, BOXES = "num_detections", "detection_boxes"
 TRANSFORM, SIZE = "output_transform", "output_size"  # as the operators take them; a tensor model has neither
+FLOATS = FP32, FP16, "TYPE_FP64"
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -20,12 +23,25 @@ Arrays = Mapping[str, np.ndarray]
 class FinishingStep(ABC):
     """Its outputs are host arrays, which are whole only once the request's deferred actions have run."""
 
-    def __init__(self, config: ModelConfig, resources: Resources, inputs: Collection[str] = ()) -> None:
-        """`inputs` are those that it needs beside the count and the boxes."""
+    def __init__(self, config: ModelConfig, resources: Resources, inputs: Patterns, outputs: Patterns) -> None:
+        """`inputs` are those that it needs beside the count and the boxes, and `outputs` those that it can write."""
         self._gpu, self._outputs = resources.gpu, config.outputs
-        for name in (COUNT, BOXES, *inputs):
-            if name not in config.inputs:
-                raise ConfigError(f"input '{name}': expected it in the config")
+        needed = {COUNT: (1,), BOXES: ("M", "D"), **inputs}
+        self._patterns = {TRANSFORM: (4,), SIZE: (2,), **needed}
+        for name in needed:
+            if name not in config.inputs or (config.inputs[name].optional and name not in (TRANSFORM, SIZE)):
+                raise ConfigError(f"input '{name}': expected it in the config, and not optional")
+        expect_type("input", COUNT, config.inputs, INT32, "TYPE_INT64")
+        for name, output in config.outputs.items():
+            if name not in outputs:
+                raise ConfigError(f"unknown output '{name}': expected one of {', '.join(outputs)}")
+            if name not in config.inputs and -1 in output.dims[1:]:
+                raise ConfigError(f"output '{name}': expected fixed sizes for each detection, got {output}")
+        try:
+            self._sizes = bind_sizes(self._patterns, {name: each.dims for name, each in config.inputs.items()}, {})
+            self._sizes = bind_sizes(outputs, {name: each.dims for name, each in config.outputs.items()}, self._sizes)
+        except RefusalError as refusal:
+            raise ConfigError(f"tensor '{refusal.argument}': {refusal.reason}") from None
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         queued, failed = attempt(self._queue, requests)
@@ -37,10 +53,14 @@ class FinishingStep(ABC):
 
     def _queue(self, request: Request) -> Arrays:
         tensors = self._on_host(request.tensors)
+        self._check_shapes(tensors)
         outputs = self._empty_outputs(tensors)
         for image in range(len(tensors[BOXES])):
             request.deferred.append(functools.partial(self._finish_image, image, tensors, outputs))
         return outputs
+
+    def _check_shapes(self, tensors: Mapping[str, Array]) -> None:
+        bind_sizes(self._patterns, {name: tuple(array.shape[1:]) for name, array in tensors.items()}, self._sizes)
 
     def _finish_image(self, image: int, tensors: Arrays, outputs: Arrays) -> None:
         self.finish(count_of(tensors, image), of_image(tensors, image), of_image(outputs, image))
@@ -56,6 +76,18 @@ class FinishingStep(ABC):
             shape = [like[axis] if size == -1 else size for axis, size in enumerate((-1, *output.dims))]
             outputs[name] = np.full(shape, b"" if output.dtype == object else 0, output.dtype)
         return outputs
+
+
+def expect_type(side: str, name: str, tensors: Mapping[str, TensorConfig], *data_types: str) -> None:
+    given = tensors[name].data_type if name in tensors else "none"
+    if given not in data_types:
+        raise ConfigError(f"{side} '{name}': expected {' or '.join(data_types)}, got {given}")
+
+
+def expect_positive(parameter: str, *values: float) -> None:
+    for value in values:
+        if not 0 < value < np.inf:
+            raise ConfigError(f"parameter '{parameter}': expected a finite number above 0, got {value}")
 
 
 def count_of(tensors: Arrays, image: int) -> int:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from boxsieve.steps.finish.base import BOXES, TRANSFORM, Arrays, FinishingStep
+from boxsieve.core.errors import ConfigError
+from boxsieve.steps.finish.base import BOXES, FLOATS, TRANSFORM, Arrays, FinishingStep, expect_positive, expect_type
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.step import Resources
 
@@ -15,8 +16,13 @@ class CornersStep(FinishingStep):
     """It takes centres, sizes and clockwise radians, which NMS has already brought to the photo. Nothing is clipped."""
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
-        super().__init__(config, resources)
+        super().__init__(config, resources, {BOXES: ("M", 5)}, {BOXES: ("M", 4), CORNERS: ("M", 4, 2)})
+        for name in (BOXES, CORNERS):
+            expect_type("output", name, config.outputs, *FLOATS)
+        if -1 in config.outputs[BOXES].dims[1:]:  # it would take the input's 5
+            raise ConfigError(f"output '{BOXES}': expected 4 numbers for each detection, got any number")
         self._unit = config.parameter("box_unit", float, 1.0)  # in the canvas's pixels; NMS took it to be 1
+        expect_positive("box_unit", self._unit)
 
     def finish(self, count: int, tensors: Arrays, outputs: Arrays) -> None:
         centres, sizes, angles = np.split(tensors[BOXES][:count, None], [2, 4], axis=2)

@@ -5,6 +5,7 @@ import numpy as np
 from boxsieve.core.errors import BadValueError
 from boxsieve.steps.finish.base import TRANSFORM, Arrays, FinishingStep
 from boxsieve.steps.finish.keypoints import KEYPOINTS
+from boxsieve.steps.finish.shapes import Patterns
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.step import Resources
 
@@ -18,7 +19,8 @@ class HeatmapKeypointsStep(FinishingStep):
     """`heatmaps` [M,P,H,W] span `rois` [M,4], which are on the canvas. As in torchvision, every confidence is 1."""
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
-        super().__init__(config, resources, [HEATMAPS, ROIS])
+        inputs: Patterns = {HEATMAPS: ("M", "P", "H", "W"), ROIS: ("M", 4)}
+        super().__init__(config, resources, inputs, {KEYPOINTS: ("M", "P", 3), PEAKS: ("M", "P")})
 
     def finish(self, count: int, tensors: Arrays, outputs: Arrays) -> None:
         corners = tensors[ROIS][:count, :2]

@@ -6,8 +6,19 @@ from collections.abc import Iterable
 import numpy as np
 
 from boxsieve.core.engine import Array
-from boxsieve.core.errors import BadValueError, ConfigError
-from boxsieve.steps.finish.base import BOXES, COUNT, SIZE, TRANSFORM, Arrays, FinishingStep, count_of, of_image
+from boxsieve.core.errors import BadValueError
+from boxsieve.steps.finish.base import (
+    BOXES,
+    COUNT,
+    SIZE,
+    TRANSFORM,
+    Arrays,
+    FinishingStep,
+    count_of,
+    expect_positive,
+    expect_type,
+    of_image,
+)
 from boxsieve.steps.finish.mask_edges import CpuTracer, GpuTrace
 from boxsieve.steps.finish.mask_taps import photo_taps
 from boxsieve.steps.limits import MaskLimits
@@ -18,6 +29,14 @@ from boxsieve.steps.tensors import FP16, FP32, INT32
 
 PROTOTYPES, COEFFICIENTS, MASKS = "prototypes", "coefficients", "detection_masks"
 _TRACED = {PROTOTYPES: [FP32, FP16], COEFFICIENTS: [FP32], BOXES: [FP32], COUNT: [INT32]}
+_SHAPES: dict[str, tuple[int | str, ...]] = {
+    PROTOTYPES: ("E", "H", "W"),
+    COEFFICIENTS: ("M", "E"),
+    BOXES: ("M", 4),
+    COUNT: (1,),
+    TRANSFORM: (4,),
+    SIZE: (2,),
+}
 _LONGEST_SIDE, _MOST_PIXELS = 2**20, 2**32 - 1  # the taps grow with a side, and COCO's runs have 32 bits
 _PADDING = {"detection_indices": -1}
 
@@ -26,12 +45,16 @@ class MasksStep(FinishingStep):
     """Masks are traced where the prototypes lie. Any other output is the input of its name, after `drop_empty`."""
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
-        super().__init__(config, resources, [*_TRACED, TRANSFORM, SIZE, *config.outputs.keys() - {MASKS}])
+        passed_on = {name: ("M", *_free(name, each.dims[1:])) for name, each in config.outputs.items() if name != MASKS}
+        inputs = passed_on | _SHAPES
+        super().__init__(config, resources, inputs, {MASKS: ("M",)} | inputs)
+        if MASKS in config.outputs:
+            expect_type("output", MASKS, config.outputs, "TYPE_STRING")
         for name, data_types in _TRACED.items():
-            if (given := config.inputs[name].data_type) not in data_types:
-                raise ConfigError(f"input '{name}': expected {' or '.join(data_types)}, got {given}")
+            expect_type("input", name, config.inputs, *data_types)
         # The canvas's width and height, in the units of the network's boxes.
         self._canvas_extent = config.parameter("canvas_extent", tuple[float, float])
+        expect_positive("canvas_extent", *self._canvas_extent)
         self._drops_empty = config.parameter("drop_empty", bool, False)
         self._limits, self._tracer = MaskLimits.from_config(config), CpuTracer()
 
@@ -45,10 +68,10 @@ class MasksStep(FinishingStep):
         if missing := {SIZE, TRANSFORM} - given.keys():
             raise BadValueError(min(missing), "expected this input, since masks have a photo's size")
         if gpu is None or isinstance(given[PROTOTYPES], np.ndarray):
-            _check_shapes(*(gpu.packed(given[name]) if gpu else given[name] for name in _TRACED))
+            _check_traced(*(gpu.packed(given[name]) if gpu else given[name] for name in _TRACED))
             return super()._queue(request)
         arrays = [gpu.packed(given[name]) for name in _TRACED]
-        _check_shapes(*arrays)
+        _check_traced(*arrays)
         sizes, transforms = (  # a pipeline leaves these on the host, so this does not wait
             x if isinstance(x, np.ndarray) else gpu.space.to_numpy(gpu.space.adopt(gpu.local(x)))
             for x in (given[SIZE], given[TRANSFORM])
@@ -57,6 +80,7 @@ class MasksStep(FinishingStep):
             **self._on_host({name: given[name] for name in {COUNT, BOXES, *self._outputs} - {MASKS}}),
             SIZE: sizes,
         }
+        self._check_shapes({**tensors, TRANSFORM: transforms, **dict(zip(_TRACED, arrays, strict=True))})
         outputs = self._empty_outputs(tensors)
         for image, geometry in enumerate(zip(sizes, transforms, strict=True)):
             trace = GpuTrace(gpu, arrays, image, self._taps(*geometry, arrays[0].shape))
@@ -90,6 +114,10 @@ class MasksStep(FinishingStep):
                 output[: len(masks)], output[len(masks) :] = tensors[name][list(masks)], _PADDING.get(name, 0)
 
 
+def _free(tensor: str, dims: tuple[int, ...]) -> list[int | str]:
+    return [f"{tensor}[{axis}]" if size == -1 else size for axis, size in enumerate(dims, 1)]
+
+
 def photo_size(size: np.ndarray) -> tuple[int, int]:
     height, width = size.tolist()
     if not (1 <= height <= _LONGEST_SIDE and 1 <= width <= _LONGEST_SIDE and height * width <= _MOST_PIXELS):
@@ -101,7 +129,7 @@ def photo_size(size: np.ndarray) -> tuple[int, int]:
     return int(height), int(width)
 
 
-def _check_shapes(prototypes: Array, coefficients: Array, boxes: Array, counts: Array) -> None:
+def _check_traced(prototypes: Array, coefficients: Array, boxes: Array, counts: Array) -> None:
     """The tracers check no index."""
     images, *cells = prototypes.shape
     if len(cells) != 3 or 0 in cells:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from boxsieve.core.errors import BadValueError
-from boxsieve.steps.finish.base import BOXES, SIZE, Arrays, FinishingStep
+from boxsieve.steps.finish.base import BOXES, SIZE, Arrays, FinishingStep, expect_type
 from boxsieve.steps.finish.masks import MASKS, photo_size
 from boxsieve.steps.limits import MaskLimits
 from boxsieve.steps.model_config import ModelConfig
@@ -25,7 +25,8 @@ class PastedMasksStep(FinishingStep):
     """`box_masks` [M,H,W] are probabilities that span `detection_boxes`, which are in the photo's pixels."""
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
-        super().__init__(config, resources, [BOX_MASKS, SIZE])
+        super().__init__(config, resources, {BOXES: ("M", 4), BOX_MASKS: ("M", "H", "W"), SIZE: (2,)}, {MASKS: ("M",)})
+        expect_type("output", MASKS, config.outputs, "TYPE_STRING")
         self._limits = MaskLimits.from_config(config)
 
     def finish(self, count: int, tensors: Arrays, outputs: Arrays) -> None:
