@@ -70,6 +70,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=["operators", "detectors"], help="default: both")
     arguments = parser.parse_args()
     count = arguments.requests
     if count < SAMPLES:
@@ -80,7 +81,8 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         with contextlib.redirect_stdout(sys.stderr):  # what export reports
             photos = PhotoTraffic(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        sources = dict.fromkeys(traffic.MODELS, traffic) | dict.fromkeys(PHOTO_MODELS, photos)
+        groups = {"operators": dict.fromkeys(traffic.MODELS, traffic), "detectors": dict.fromkeys(PHOTO_MODELS, photos)}
+        sources = groups.get(arguments.only) or groups["operators"] | groups["detectors"]
         server = stack.enter_context(Server([OPERATOR_MODELS, *photos.repositories], models=list(sources)))
         client = stack.enter_context(Client(server.grpc_url))
         started, requests = time.monotonic(), mixed_requests(sources, count, np.random.default_rng(arguments.seed))
