@@ -126,6 +126,29 @@ def test_frames_that_a_container_loses_are_not_skipped(tmp_path):
     assert_start_of(frames, whole)
 
 
+@pytest.mark.parametrize("lost", range(3, 24, 4))
+def test_a_frame_that_a_broadcast_lost_is_not_skipped(lost, tmp_path):
+    clip = write_clip(tmp_path / "clip", pictures(), "mpegts")
+    (whole, _), data, places = read(clip), clip.read_bytes(), packet_places(clip)
+    clip.write_bytes(data[: places[lost][0]] + data[places[lost + 1][0] :])
+
+    frames, error = read(clip)
+
+    assert "damaged" in error
+    assert_start_of(frames, whole)
+
+
+def test_a_recorded_broadcast_begins_at_its_first_key_frame(tmp_path):
+    clip = write_clip(tmp_path / "clip", pictures(), "mpegts")
+    whole, _ = read(clip)
+    clip.write_bytes(clip.read_bytes()[packet_places(clip)[5][0] :])
+
+    frames, error = read(clip)
+
+    assert (len(frames), error) == (18, None)
+    assert_start_of(frames, whole[12:])
+
+
 def test_a_clip_that_was_trimmed_without_encoding_is_sound(tmp_path):
     source = write_clip(tmp_path / "source.mp4", pictures())
     with av.open(source) as whole, av.open(tmp_path / "trimmed.mp4", "w") as trimmed:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from tests.detectors.test_results import FLAGS, with_prototypes
 from tests.detectors.tiny_detectors import TinyHead, save
 from tests.released.test_released import STORED
 from tests.serving.live import PATIENCE, Client
+from tests.test_manual import ROOT, blocks
 
 PHOTO = encode(photo("coffee", 192, 100))
 BASE64 = {"image_encoding": "base64"}
@@ -67,6 +69,22 @@ def test_json_gives_the_answer_of_grpc(model, server):
     assert "detection_boxes" in outputs
     assert ("detection_masks" in outputs) == (model == "yolo11n")
     assert "Access-Control-Allow-Origin" not in response.headers  # which is why the manual asks for a proxy
+
+
+def test_the_manuals_curl_line_sends_a_photo_larger_than_any_argument(server, tmp_path):
+    (script,) = (each for each in blocks(ROOT / "docs" / "clients.md", "sh") if "curl" in each)
+    noisy = np.asarray(photo("coffee", 2000, 1500)) ^ np.random.default_rng(0).integers(
+        32, size=(1500, 2000, 3), dtype=np.uint8
+    )
+    large = encode(Image.fromarray(noisy), "JPEG", quality=100)
+    (tmp_path / "photo.jpg").write_bytes(large)
+    assert len(large) > 2 << 20  # what Linux gives all arguments together
+
+    words = ["sh", "-c", script.replace("localhost:8000", server.http_url)]
+    answer = json.loads(subprocess.run(words, cwd=tmp_path, capture_output=True, check=True, timeout=PATIENCE).stdout)
+
+    outputs = assert_as_over_grpc(answer, server, "yolo11n", [large], {"score_threshold": "0.4"})
+    assert outputs == {"num_detections", "detection_boxes", "detection_scores", "detection_classes"}
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)

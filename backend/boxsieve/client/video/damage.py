@@ -16,16 +16,18 @@ _LOST_PIXELS = re.compile("concealing|undecodable NALU|Error parsing NAL|corrupt
 _HARMLESS = re.compile(r"\bSEI\b|APP fields|mmco: unref short failure|reference frames .* exceeds max")
 _TRANSPORT_PACKET_BYTES = (188, 192, 204)
 
+Log = list[tuple[int, str, str]]  # each line's level, writer and text
+
 
 class DamageError(Exception):
     pass
 
 
 @contextlib.contextmanager
-def captured_log() -> Iterator[list[tuple[int, str, str]]]:
-    """Collect this thread's lines, each with its level and its writer. The settings are the process's, so go back."""
+def captured_log() -> Iterator[Log]:
+    """Collect this thread's lines. The log's settings are the whole process's, so they are put back."""
     level, skips_repeated = av.logging.get_level(), av.logging.get_skip_repeated()
-    av.logging.set_level(av.logging.INFO)
+    av.logging.set_level(av.logging.DEBUG)
     av.logging.set_skip_repeated(False)
     try:
         with av.logging.Capture() as lines:
@@ -35,19 +37,24 @@ def captured_log() -> Iterator[list[tuple[int, str, str]]]:
         av.logging.set_skip_repeated(skips_repeated)
 
 
-def first_complaint(lines: list[tuple[int, str, str]], only_from: str | None = None) -> str | None:
+def first_complaint(lines: Log, only_from: str | None = None) -> str | None:
     for level, writer, text in lines:
-        is_bad = level <= av.logging.ERROR or _LOST_PIXELS.search(text)
+        is_bad = level <= av.logging.ERROR or (level <= av.logging.INFO and _LOST_PIXELS.search(text))
         if is_bad and only_from in (None, writer) and not _HARMLESS.search(text):
             return text.strip()
     return None
 
 
+def has_lost_packets(lines: Log) -> bool:
+    """Of an MPEG-TS file. They may have held only sound, and joined files give the same line."""
+    return any(text.startswith("Continuity check failed") for _, _, text in lines)
+
+
 @contextlib.contextmanager
-def raising_on_damage(only_from: str | None = None) -> Iterator[None]:
+def raising_on_damage(only_from: str | None = None) -> Iterator[Log]:
     with captured_log() as lines:
         try:
-            yield
+            yield lines
         except av.FFmpegError as error:
             raise DamageError(first_complaint(lines) or error.strerror) from error
     if complaint := first_complaint(lines, only_from):
@@ -57,12 +64,13 @@ def raising_on_damage(only_from: str | None = None) -> Iterator[None]:
 def missing_end(container: InputContainer, file: BinaryIO) -> str | None:
     """Some containers state their size, and FFmpeg does not compare it with the file's."""
     size, stated = os.fstat(file.fileno()).st_size, 0
+    place = file.tell()
+    file.seek(0)
+    head = file.read(8)
+    file.seek(place)
     match container.format.name:
         case "avi":
-            place = file.tell()
-            file.seek(4)
-            stated = 8 + int.from_bytes(file.read(4), "little", signed=True)  # a writer that cannot seek leaves -1
-            file.seek(place)
+            stated = 8 + int.from_bytes(head[4:], "little", signed=True)  # a writer that cannot seek leaves -1
         case "flv" if (text := container.metadata.get("filesize", "")).isdecimal():
             stated = int(text)
         case "mpegts" if all(size % each for each in _TRANSPORT_PACKET_BYTES):

@@ -8,22 +8,22 @@ from typing import cast
 import av
 from av.container import InputContainer
 
-from boxsieve.client.video.damage import DamageError, raising_on_damage
+from boxsieve.client.video.damage import DamageError, has_lost_packets, raising_on_damage
 from boxsieve.steps.limits import PhotoLimits
 
 _OPTIONS = {"err_detect": "crccheck+bitstream+buffer", "max_pixels": str(PhotoLimits().photo_pixels)}
 _USUAL_RATE = 25
 # Containers, by FFmpeg's names.
-_DECODING_ORDER_ONLY = ("avi", "asf", "h264", "hevc")  # they do not store when a reordered frame is shown
+_DECODING_ORDER_ONLY = ("avi", "h264", "hevc")  # they do not store when a reordered frame is shown
 _WITHOUT_AN_END = ("mpegts", "mpeg", "flv")  # any part of such a file is a file too
 _WITH_EVERY_FRAME_LISTED = ("mov", "avi")
 
 
 class StrictDecoder:
-    """`warning` is damage that is known before its place is. Frames then pass only until one is missing."""
+    """`warning` is damage that is known before its place is. It is raised at the first gap in time, or at the end."""
 
-    def __init__(self, stream: av.VideoStream, warning: str | None) -> None:
-        self._stream, self._warning = stream, warning
+    def __init__(self, stream: av.VideoStream, warning: str | None, has_lost_packets: bool) -> None:
+        self._stream, self._warning, self._has_lost_packets = stream, warning, has_lost_packets
         self._container = cast(InputContainer, stream.container)
         self._format = self._container.format.name.split(",")[0]
         self.period = 1 / Fraction(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
@@ -58,10 +58,11 @@ class StrictDecoder:
                 while decoded:
                     if decoded[0].is_corrupt:
                         raise DamageError("the decoder could not make a whole frame")
-                    if last is not None and self.time_of(last) is not None and not self._follows(decoded[0], last):
-                        if self._warning or (packet is None and is_steady and self._format in _WITHOUT_AN_END):
-                            raise DamageError(self._warning or "the file ends before that frame's data")
-                        is_steady = False
+                    if last is not None and self._has_gap(last, decoded[0]):
+                        is_cut_off = packet is None and self._format in _WITHOUT_AN_END
+                        if self._warning or (is_steady and is_cut_off):
+                            raise DamageError(self._warning or "that frame is missing")
+                        is_steady = False  # a clip of varying rate
                     yield (last := decoded.pop(0))
         except DamageError:
             yield from self._held_back(decoded, last, in_hand)
@@ -92,16 +93,28 @@ class StrictDecoder:
         time, last_time = self.time_of(frame), self.time_of(last)
         return time is not None and last_time is not None and 0 < time - last_time < 1.5 * self.duration_of(last)
 
+    def _has_gap(self, last: av.VideoFrame, frame: av.VideoFrame) -> bool:
+        time, last_time = self.time_of(frame), self.time_of(last)
+        return time is not None and last_time is not None and time > last_time and not self._follows(frame, last)
+
     def _packets(self) -> Iterator[av.Packet | None]:
         """Yield the stream's packets, and then None, which drains a decoder."""
-        packets, count = self._container.demux(self._stream), 0
+        packets, count, last_dts = self._container.demux(self._stream), 0, None
+        has_begun = self._format not in _WITHOUT_AN_END  # a recorded broadcast begins between key frames
         while True:
-            with raising_on_damage(self._container.format.name):
+            with raising_on_damage(self._container.format.name) as lines:
                 packet = next(packets, None)
+            self._has_lost_packets |= has_lost_packets(lines)
             if packet is None:
                 break
             count += packet.dts is not None or packet.size > 0  # PyAV ends on an empty packet of its own
-            if packet.size:
+            if packet.dts is not None:
+                step = 0 if last_dts is None else self._seconds(packet.dts - last_dts)
+                if self._has_lost_packets and step > 1.5 * self.period:
+                    raise DamageError("a frame's data is missing")
+                last_dts = packet.dts
+            has_begun |= packet.is_keyframe
+            if packet.size and has_begun:
                 yield packet
         if self._format in _WITH_EVERY_FRAME_LISTED and count < (listed := len(self._stream.index_entries)):
             raise DamageError(f"the file holds {count} of its {listed} frames")

@@ -10,13 +10,14 @@ import av
 from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
-from boxsieve.client.video.damage import DamageError, captured_log, first_complaint, missing_end
+from boxsieve.client.video.damage import DamageError, captured_log, first_complaint, has_lost_packets, missing_end
 from boxsieve.client.video.decoder import StrictDecoder
 from boxsieve.core.errors import BadValueError
 
 # FFmpeg's names. It reads many more, but some, such as playlists, make it open other files and URLs.
-_DEMUXERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "mxf", "h264", "hevc", "yuv4mpegpipe")
-_EXPECTED = "MP4, MOV, Matroska, WebM, AVI, MPEG-TS, MPEG-PS, FLV, WMV, Ogg, MXF, Y4M, or raw H.264 or HEVC"
+# In others, such as WMV and MXF, it passes over damage without a word.
+_DEMUXERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "h264", "hevc")
+_EXPECTED = "MP4, MOV, Matroska, WebM, AVI, MPEG-TS, MPEG-PS, FLV, or raw H.264 or HEVC"
 _OPEN_OPTIONS = {"format_whitelist": ",".join(_DEMUXERS), "protocol_whitelist": "none", "flv_full_metadata": "1"}
 # By the signs of a display matrix's first two rows.
 _TURNS = {
@@ -64,9 +65,9 @@ class Clip:
                     raise BadValueError(path, f"the clip cannot be read: {cause}") from error
             self._container = cleanup.enter_context(container)
             self._stream = self._main_stream()
-            # Opening reads ahead, so this is about a frame that is yet to come.
-            warning = first_complaint(lines, container.format.name)
-            self._decoder = StrictDecoder(self._stream, warning or missing_end(container, file))
+            # Opening reads ahead, so these are about frames that are yet to come.
+            warning = first_complaint(lines, container.format.name) or missing_end(container, file)
+            self._decoder = StrictDecoder(self._stream, warning, has_lost_packets(lines))
             self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> Self:
