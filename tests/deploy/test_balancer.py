@@ -150,5 +150,14 @@ def test_a_request_larger_than_the_buffer_passes(balancer):
         check_one_request(send, rows, seed=0)
 
 
+def test_a_form_too_large_for_tritons_stack_does_not_crash_it(balancer):
+    with contextlib.closing(http.client.HTTPConnection(balancer.http_url, timeout=PATIENCE)) as connection:
+        form = {"Content-Type": "application/x-www-form-urlencoded"}
+        connection.request("POST", "/v2/models/nms/infer", b"x" * (100 << 20), form)
+
+        assert connection.getresponse().status in (400, 500)  # Triton's own answer; the proxy's would be 502 or 503
+    check_one_request(balancer.over_http, SMALL, seed=0)
+
+
 def test_listens_on_loopback_only():
     assert re.findall(r"^\s*bind ([^:\s]*)", CONFIG, re.MULTILINE) == ["127.0.0.1"] * 2

@@ -10,6 +10,7 @@ import requests
 from PIL import Image
 
 from boxsieve.launcher.server import Server
+from boxsieve.steps.limits import PhotoLimits
 from boxsieve.steps.step import Request
 from tests.detectors.repositories import export
 from tests.detectors.samples import as_request, encode, photo
@@ -41,10 +42,10 @@ def server(tmp_path_factory):
         yield up
 
 
-def post(server, model, texts, parameters):
-    """As a browser sends a string: its type is text/plain."""
+def post(server, model, texts, parameters, content_type="text/plain"):
+    """By default as a browser sends a string."""
     image = {"name": "image", "datatype": "BYTES", "shape": [len(texts), 1], "data": [each.decode() for each in texts]}
-    body, headers = json.dumps({"inputs": [image], "parameters": parameters}), {"Content-Type": "text/plain"}
+    body, headers = json.dumps({"inputs": [image], "parameters": parameters}), {"Content-Type": content_type}
     return requests.post(f"http://{server.http_url}/v2/models/{model}/infer", body, headers=headers, timeout=PATIENCE)
 
 
@@ -85,6 +86,14 @@ def test_the_manuals_curl_line_sends_a_photo_larger_than_any_argument(server, tm
 
     outputs = assert_as_over_grpc(answer, server, "yolo11n", [large], {"score_threshold": "0.4"})
     assert outputs == {"num_detections", "detection_boxes", "detection_scores", "detection_classes"}
+
+
+def test_the_largest_photo_is_served_under_curls_default_content_type(server):
+    largest = PHOTO.ljust(PhotoLimits().photo_bytes, b"\0")
+
+    response = post(server, "yolo11n", [base64.b64encode(largest)], BASE64, "application/x-www-form-urlencoded")
+
+    assert_as_over_grpc(response.json(), server, "yolo11n", [PHOTO])
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)

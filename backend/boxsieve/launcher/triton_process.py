@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -14,6 +15,9 @@ from boxsieve.core import shared_memory
 
 # Asks Linux (PR_SET_PDEATHSIG) to stop Triton when the thread that started it ends, and then becomes Triton.
 _STOP_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
+# Triton's HTTP library copies a form's body to the stack twice, and curl calls any body a form unless told otherwise.
+# The usual stack of 8 MiB then ends the server at a photo of 3 MB. This one holds the largest photo, as base64.
+_STACK_BYTES = 192 << 20
 _LAST_LINES_SECONDS = 5
 
 
@@ -36,7 +40,7 @@ class TritonProcess(subprocess.Popen[bytes]):
         with launch.log_file.open("ab") as log:
             self._log_start = log.tell()
             super().__init__(
-                [sys.executable, "-I", "-S", "-c", _STOP_WITH_PARENT, *launch.command],
+                [sys.executable, "-I", "-S", "-c", _raising_the_stack_limit() + _STOP_WITH_PARENT, *launch.command],
                 env=launch.environment,
                 cwd=launch.working_folder,
                 stdin=subprocess.DEVNULL,
@@ -79,6 +83,17 @@ class TritonProcess(subprocess.Popen[bytes]):
                         log.write(text)
                     while text:
                         text = text[os.write(2, text) :]
+
+
+def _raising_the_stack_limit() -> str:
+    """Return Python code for it. Each thread reserves that much, which is free unless untouched memory is rationed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    rations = [resource.getrlimit(each)[0] for each in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    is_rationed = rations != [resource.RLIM_INFINITY] * 2
+    with contextlib.suppress(OSError):
+        is_rationed |= Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    wanted = max(soft, _STACK_BYTES if hard == resource.RLIM_INFINITY else min(_STACK_BYTES, hard))
+    return "" if is_rationed else f"import resource; resource.setrlimit(resource.RLIMIT_STACK, ({wanted}, {hard})); "
 
 
 def ending(status: int) -> str:
