@@ -249,6 +249,14 @@ def test_a_playlist_is_not_followed(text, tmp_path, request):
     assert error.startswith(f"{playlist}: the clip cannot be read: expected MP4, MOV")
 
 
+@pytest.mark.parametrize(("name", "width"), [("missing/out.mp4", 96), ("out.mp4", 20_000)])
+def test_a_clip_that_cannot_be_written_is_named(name, width, tmp_path):
+    (frame,), _ = read(write_clip(tmp_path / "clip.mp4", pictures(1)))
+
+    with pytest.raises(OSError, match=f"{name}: a clip of {width} x 64 cannot"), ClipWriter(tmp_path / name) as writer:
+        writer.write(frame._replace(picture=frame.picture.resize((width, 64))))
+
+
 def test_a_path_is_never_a_url(tmp_path):
     with pytest.raises(FileNotFoundError):
         Clip(f"file:{write_clip(tmp_path / 'clip.mp4', pictures(2))}")

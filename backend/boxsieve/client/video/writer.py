@@ -63,6 +63,11 @@ class ClipWriter:
         return stream
 
     def _encode(self, stream: av.VideoStream, frame: av.VideoFrame | None) -> None:
-        for packet in stream.encode(frame):
-            packet.duration = self._durations.pop(packet.pts)
-            self._container.mux(packet)
+        try:
+            for packet in stream.encode(frame):
+                packet.duration = self._durations.pop(packet.pts)
+                self._container.mux(packet)
+        except av.FFmpegError as error:
+            self._stream = None  # so that closing does not try again
+            size = f"{stream.width} x {stream.height}"
+            raise OSError(f"{self._path}: a clip of {size} cannot be written: {error.strerror}") from error
