@@ -14,6 +14,7 @@ _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])")  # the markers that a leng
 _HUFFMAN_FRAMES, _SCAN = (0xC0, 0xC1, 0xC2), 0xDA
 _FILLER = {"L": 128, "RGB": (128, 128, 128)}  # what libjpeg gives for blocks without data
 _MISSING_DATA = re.compile("premature end|instead of RST", re.IGNORECASE)
+_READ_BYTES = 1 << 20  # libjpeg takes a slower path near the end of each read
 _TRUNCATED = "the file is truncated, and lacks pixels"
 
 
@@ -29,6 +30,7 @@ def load_jpeg(photo: JpegImageFile) -> Image.Image:
     file = photo.fp
     if file is None or not photo.tile:  # already decoded
         return photo
+    photo.decodermaxblock = _READ_BYTES
     try:
         photo.load()
     except OSError as error:

@@ -15,6 +15,8 @@ def read_orientation(photo: Image.Image) -> int:
     """Return it without decoding. As in a viewer, EXIF that cannot be read leaves the picture as it is stored."""
     if photo.format == "HEIF":  # libheif turns the picture as the container says, which EXIF only repeats
         return UPRIGHT
+    if photo.format == "JPEG" and photo.info.keys().isdisjoint(_STATED_IN):
+        return UPRIGHT
     try:
         if isinstance(photo, PngImageFile):
             read_late_metadata(photo)
