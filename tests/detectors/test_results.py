@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from pycocotools import mask as coco
 
@@ -14,22 +13,11 @@ from boxsieve.launcher.server import Server
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, export, run
 from tests.detectors.samples import as_request, encode, photo
-from tests.detectors.tiny_detectors import TinyHead, save, yolo_columns
+from tests.detectors.tiny_detectors import TinyHead, save, with_points, with_prototypes
 from tests.serving.live import Client
 
 PHOTO, TALL_PHOTO = photo("coffee", 192, 100), photo("astronaut", 70, 128)
 FLAGS = ("--score-threshold", "0.8", "--max-detections", "20")
-
-
-def with_prototypes(*parts):
-    cells = parts[3].transpose(1, 2).reshape(-1, 2, 8, 12)
-    return yolo_columns(*parts), torch.nn.functional.interpolate(cells - 0.3, scale_factor=2.0)
-
-
-def with_points(centres, sizes, logits, extras):
-    return yolo_columns(
-        centres, sizes, logits, torch.cat([centres, extras.sigmoid(), centres + sizes, sizes[..., :1]], 2)
-    )
 
 
 @pytest.fixture(scope="module")

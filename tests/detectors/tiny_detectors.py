@@ -63,6 +63,17 @@ def yolo_columns(*parts):
     return yolo_rows(*parts).transpose(1, 2)
 
 
+def with_prototypes(*parts):
+    cells = parts[3].transpose(1, 2).reshape(-1, 2, 8, 12)
+    return yolo_columns(*parts), torch.nn.functional.interpolate(cells - 0.3, scale_factor=2.0)
+
+
+def with_points(centres, sizes, logits, extras):
+    return yolo_columns(
+        centres, sizes, logits, torch.cat([centres, extras.sigmoid(), centres + sizes, sizes[..., :1]], 2)
+    )
+
+
 def save(model, path, outputs=("output0",), *, batch=None, example=None, metadata=None, dynamo=False):
     """Without `batch`, the batch axis is dynamic."""
     example = torch.zeros(batch or 2, 3, HEIGHT, WIDTH) if example is None else example

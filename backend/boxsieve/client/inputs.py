@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from boxsieve.client.pixels import Pixels
 from boxsieve.core.errors import BadTypeError, BadValueError
@@ -105,6 +105,8 @@ def _check_array(array: np.ndarray, name: str) -> None:
 
 
 def _read_image(image: Image.Image, name: str, copy: bool) -> Photo:
+    if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
+        raise BadValueError(name, "the image's file was closed before its pixels were loaded")
     stored, orientation = load_photo(image, name)
     size = stored.size[::-1] if orientation in QUARTER_TURNS else stored.size
     if not all(size):

@@ -29,7 +29,10 @@ class Pixels(NamedTuple):
         if self.orientation in _Y_REVERSED:
             top, bottom = self.size[1] - bottom, self.size[1] - top
         box = (top, left, bottom, right) if self.orientation in QUARTER_TURNS else (left, top, right, bottom)
-        return as_shown(self.stored.crop(box), self.orientation, self.name)
+        part = self.stored.crop(box)
+        if part.mode == "La":  # no file has it, and Pillow converts it only to LA
+            part = part.convert("LA")
+        return as_shown(part, self.orientation, self.name)
 
     def whole(self, factor: int = 1) -> Image.Image:
         """With `factor`, each square of that side becomes its mean."""
