@@ -7,6 +7,7 @@
 
 import argparse
 import contextlib
+import logging.handlers
 import re
 import statistics
 import subprocess
@@ -23,7 +24,6 @@ from PIL import ExifTags, Image
 from boxsieve.bench.mosaic import SCORE, SIDE, make_mosaic
 from boxsieve.cli.main import main as boxsieve
 from boxsieve.client import Client
-from boxsieve.launcher.probes import fetch, metric_sum
 from boxsieve.launcher.server import Server
 
 MODEL, OVERLAP, ROUNDS = "yolox", 0.3, 7
@@ -141,12 +141,14 @@ def noisy_photo(path: Path, width: int, height: int) -> Image.Image:
 
 
 def queue(yolox: Path, photos: list[Path], scratch: Path) -> None:
+    log, retries = logging.getLogger("boxsieve.client"), logging.handlers.BufferingHandler(sys.maxsize)
+    log.setLevel(logging.DEBUG)
+    log.addHandler(retries)
     many = [photos[index % len(photos)] for index in range(QUEUED_PHOTOS)]
     with serving(yolox, scratch, QUEUE_SIZE) as server, Client(server.grpc_url) as client:
         outcomes = list(client.detect_many(MODEL, many, in_flight=IN_FLIGHT, return_errors=True))
-        refused = metric_sum(fetch(server.metrics_url.split("/")[2], "/metrics"), "nv_inference_request_failure{")
-    lost = sum(isinstance(each, Exception) for each in outcomes)
-    print(f"{len(many)} photos, {IN_FLIGHT} in flight, a queue of {QUEUE_SIZE}: {refused:.0f} refusals, {lost} lost")
+    refused, lost = len(retries.buffer), sum(isinstance(each, Exception) for each in outcomes)
+    print(f"{len(many)} photos, {IN_FLIGHT} in flight, a queue of {QUEUE_SIZE}: {refused} refusals, {lost} lost")
 
 
 def main() -> None:

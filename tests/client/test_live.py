@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import json
 import re
+import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,9 +18,9 @@ from pycocotools import mask as coco
 from boxsieve.cli import client as released
 from boxsieve.cli import photo_run
 from boxsieve.cli.drawing import draw_detections
-from boxsieve.client import BoxsieveError, Client, connection
+from boxsieve.client import BoxsieveError, Client
 from boxsieve.launcher.server import Server
-from tests.detectors.repositories import export
+from tests.detectors.repositories import ROOT, export
 from tests.detectors.samples import as_request, detections_of, encode, photo
 from tests.detectors.tiny_detectors import TinyHead, save, with_points, with_prototypes, yolo_columns
 from tests.serving import live
@@ -28,17 +30,23 @@ FEW = ("--score-threshold", "0.8", "--max-detections", "20")
 OUTPUTS = {"pose": "keypoints", "segment": "masks", "obb": "corners"}
 
 
-def edit_config(folder, **values):
+def add_gate_and_short_queue(folder):
+    """The model's batches wait while its folder holds a file `closed`."""
     text = (folder / "config.pbtxt").read_text()
-    for name, value in values.items():
-        text, count = re.subn(rf"{name}: \d+", f"{name}: {value}", text)
+    for name, value in {"backend": '"python"', "max_queue_size": 2, "default_timeout_microseconds": 200_000}.items():
+        text, count = re.subn(rf"\b{name}: \S+", f"{name}: {value}", text)
         assert count == 1
     (folder / "config.pbtxt").write_text(text)
+    shutil.copy(ROOT / "tests" / "serving" / "gated_model.py", folder / "1" / "model.py")
 
 
 @pytest.fixture(scope="module")
-def server(yolo_file, tmp_path_factory):
-    models = tmp_path_factory.mktemp("client") / "models"
+def models(tmp_path_factory):
+    return tmp_path_factory.mktemp("client") / "models"
+
+
+@pytest.fixture(scope="module")
+def server(yolo_file, models):
     heads = {
         "pose": (TinyHead(with_points, extras=1), ["output0"], {"kpt_shape": [2, 3]}),
         "segment": (TinyHead(with_prototypes, extras=2), ["output0", "protos"], {}),
@@ -48,9 +56,7 @@ def server(yolo_file, tmp_path_factory):
         metadata |= {"task": task, "names": ["ant", "bee", "çow"]}
         export(save(head, models.with_name(f"{task}.onnx"), outputs, metadata=metadata), models, "--fuse", *FEW)
     export(yolo_file, models, "--max-batch-size", 1, *FEW)
-    edit_config(models / "yolo_preprocess", default_timeout_microseconds=2000)
-    edit_config(models / "yolo_network", max_queue_size=1)
-    edit_config(models / "yolo_nms", max_queue_size=1)
+    add_gate_and_short_queue(models / "yolo_nms")
     with Server([models], models=[*heads, "yolo"]) as server:
         yield server
 
@@ -131,17 +137,19 @@ def test_each_tiled_detection_is_one_views_own_moved_into_the_photo(model, clien
         np.testing.assert_array_equal(value, expected[tuple(each.box)][1])
 
 
-def test_no_photo_is_lost_to_an_ensembles_full_queues_or_their_timeouts(client, monkeypatch):
-    refusals, cause = [], connection._cause
-    monkeypatch.setattr(connection, "_cause", lambda code, message: refusals.append(message) or cause(code, message))
+def test_no_photo_is_lost_to_an_ensembles_full_queues_or_their_timeouts(models, client, caplog):
+    caplog.set_level("DEBUG", "boxsieve.client")
     photos = [encode(PHOTO.resize((60 + 10 * index, 100)), "BMP") for index in range(5)]
     expected = [client.detect("yolo", each).as_json() for each in photos]
+    closed = models / "yolo_nms" / "closed"
 
-    answers = client.detect_many("yolo", photos * 60, in_flight=64)
+    with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as stalled:
+        closed.touch()
+        stalled.callback(closed.unlink)
+        answers = thread.submit(list, client.detect_many("yolo", photos * 60, in_flight=32))
+        live.wait_for(lambda: all(words in caplog.text for words in ("maximum queue size", "timeout expired")))
 
-    assert [each.as_json() for each in answers] == expected * 60
-    for words in ("Exceeds maximum queue size", "timeout expired"):
-        assert any(words in message for message in refusals)
+    assert [each.as_json() for each in answers.result()] == expected * 60
 
 
 def test_a_run_outlasts_a_restart_and_takes_the_new_labels(yolo_file, tmp_path, caplog):

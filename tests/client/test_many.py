@@ -153,7 +153,8 @@ def test_a_source_that_fails_first_gives_its_earlier_photos(connect):
     "failure",
     [
         FULL,
-        (grpc.StatusCode.INTERNAL, "in ensemble 'a', Request timeout expired"),
+        (grpc.StatusCode.UNAVAILABLE, "in ensemble 'a', Request timeout expired"),
+        (grpc.StatusCode.INTERNAL, "Stub process 'a_0_0' is not healthy."),
         (grpc.StatusCode.UNAVAILABLE, "Server is stopping"),
         (grpc.StatusCode.NOT_FOUND, "Request for unknown model: 'shapes' has no available versions"),
     ],

@@ -24,8 +24,6 @@ _CHANNEL_OPTIONS = {
 }
 _QUERY_SECONDS = 30
 _CLOSING_SECONDS = 3  # for calls that nobody waits for any more
-_BUSY = re.compile("Exceeds maximum queue size|timeout expired")
-_NO_MODEL = re.compile("Request for unknown model|invalid model name", re.IGNORECASE)
 
 
 class Tls(NamedTuple):
@@ -46,7 +44,13 @@ class Cause(enum.Enum):
     FAILED = enum.auto()  # this request, for a reason of its own
 
 
-_CAUSES = {
+# These decide first, since Triton has one status for a full queue, a missing model and a server that stops.
+_CAUSES_BY_WORDS = {
+    "Exceeds maximum queue size|timeout expired": Cause.BUSY,
+    "Request for unknown model|(?i:invalid model name)": Cause.NO_MODEL,
+    "Stub process .* is not healthy": Cause.AWAY,  # a model's process has died, and a restart follows
+}
+_CAUSES_BY_STATUS = {
     grpc.StatusCode.UNAVAILABLE: Cause.AWAY,
     grpc.StatusCode.CANCELLED: Cause.AWAY,  # by a server that stops
     grpc.StatusCode.DEADLINE_EXCEEDED: Cause.SILENT,
@@ -107,10 +111,8 @@ class Connection:
 
 
 def _cause(code: grpc.StatusCode, message: str) -> Cause:
-    """The words decide first: Triton calls a full queue and a missing model unavailable too."""
-    if _BUSY.search(message):
-        return Cause.BUSY
-    return Cause.NO_MODEL if _NO_MODEL.search(message) else _CAUSES.get(code, Cause.FAILED)
+    by_words = (cause for words, cause in _CAUSES_BY_WORDS.items() if re.search(words, message))
+    return next(by_words, _CAUSES_BY_STATUS.get(code, Cause.FAILED))
 
 
 async def _ended(call: grpc.Future) -> None:

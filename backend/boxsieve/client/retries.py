@@ -36,7 +36,7 @@ class Retries:
             except CallError as error:
                 if not self._may_pass(error) or (left := end - time.monotonic()) <= 0:
                     raise self._final(error, photo) from None
-                self._warn_once(error)
+                self._log_retry(error, photo)
             else:
                 self._is_away = False
                 return result
@@ -48,7 +48,8 @@ class Retries:
             return self._connection.has_answered or self._waits_for_start
         return error.cause in (Cause.BUSY, Cause.NO_MODEL)
 
-    def _warn_once(self, error: CallError) -> None:
+    def _log_retry(self, error: CallError, photo: str | None) -> None:
+        _log.debug("%s: trying again (%s)", photo or self._connection.url, error)
         if error.cause is not Cause.BUSY and self._connection.has_answered and not self._is_away:
             self._is_away = True
             _log.warning("%s is away: trying again for up to %g s (%s)", self._connection.url, self._deadline, error)
