@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from av.video.reformatter import ColorRange
 
-from boxsieve.client.video.reader import Clip
+from boxsieve.client.video.reader import VideoFile
 from boxsieve.client.video.writer import ClipWriter
 from tests.detectors.clips import KINDS, packet_places, pictures, write_clip
 
@@ -18,7 +18,7 @@ def read(path):
     """Return the frames, and the error after them or None."""
     frames = []
     try:
-        with Clip(str(path)) as clip:
+        with VideoFile(str(path)) as clip:
             for frame in clip.frames():
                 frames.append(frame)
     except ValueError as error:
@@ -259,7 +259,7 @@ def test_a_clip_that_cannot_be_written_is_named(name, width, tmp_path):
 
 def test_a_path_is_never_a_url(tmp_path):
     with pytest.raises(FileNotFoundError):
-        Clip(f"file:{write_clip(tmp_path / 'clip.mp4', pictures(2))}")
+        VideoFile(f"file:{write_clip(tmp_path / 'clip.mp4', pictures(2))}")
 
 
 def test_a_recording_that_was_never_finished_is_refused_with_the_cause(tmp_path):

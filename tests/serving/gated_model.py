@@ -4,12 +4,12 @@ import time
 from pathlib import Path
 
 from boxsieve.backend.instance import Instance
-from boxsieve.steps.operator_step import OperatorStep
+from boxsieve.steps.operator_step import BatchedOperatorStep
 
 
 class TritonPythonModel:
     def initialize(self, arguments):
-        folder, execute = Path(arguments["model_repository"]), OperatorStep.execute
+        folder, execute = Path(arguments["model_repository"]), BatchedOperatorStep.execute
 
         def execute_when_open(step, requests):
             (folder / "reached").touch()
@@ -17,7 +17,7 @@ class TritonPythonModel:
                 time.sleep(0.01)
             return execute(step, requests)
 
-        OperatorStep.execute = execute_when_open
+        BatchedOperatorStep.execute = execute_when_open
         self._instance = Instance(arguments)
 
     def execute(self, requests):

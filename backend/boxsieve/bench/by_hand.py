@@ -11,14 +11,14 @@ from torchvision import ops
 from boxsieve.bench.letterbox import prepare_in_process
 from boxsieve.bench.photo_models import IOU_THRESHOLD, MAX_DETECTIONS, SCORE_THRESHOLD
 
-Answer = dict[str, np.ndarray]
+OutputArrays = dict[str, np.ndarray]
 
 
 class Yolo:
     def __init__(self, graph: Path) -> None:
         self._session = _session(graph)
 
-    def detect(self, encoded: bytes) -> Answer:
+    def detect(self, encoded: bytes) -> OutputArrays:
         images, scale, border, size = prepare_in_process(encoded)
         prediction = torch.from_numpy(self._session.run(None, {"images": images})[0][0])
         rows = prediction[:, prediction[4:].amax(0) > SCORE_THRESHOLD].T
@@ -42,7 +42,7 @@ class Yolox:
         canvas[:height, :width] = cv2.resize(photo, (width, height))
         return np.ascontiguousarray(canvas.transpose(2, 0, 1)[None], np.float32), scale, size
 
-    def detect(self, encoded: bytes) -> Answer:
+    def detect(self, encoded: bytes) -> OutputArrays:
         images, scale, size = self.prepare(encoded)
         rows = torch.from_numpy(self._session.run(None, {self._input.name: images})[0][0])
         passing = rows[:, 4] > SCORE_THRESHOLD
@@ -61,7 +61,7 @@ def _session(graph: Path) -> onnxruntime.InferenceSession:
 
 def _detections(
     centred: torch.Tensor, class_scores: torch.Tensor, scale: float, border: tuple[int, int], size: tuple[int, int]
-) -> Answer:
+) -> OutputArrays:
     boxes, (scores, classes) = ops.box_convert(centred, "cxcywh", "xyxy"), class_scores.max(1)
     kept = ops.batched_nms(boxes, scores, classes, IOU_THRESHOLD)[:MAX_DETECTIONS]
     found = {

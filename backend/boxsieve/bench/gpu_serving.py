@@ -23,8 +23,8 @@ from boxsieve.bench.gpu_rig import GpuRig
 from boxsieve.bench.letterbox import prepare_in_process
 from boxsieve.bench.perf_analyzer import Load
 from boxsieve.bench.photo_models import ENSEMBLE, FUSED, photo_sets
-from boxsieve.bench.photo_requests import PhotoSets, Row, ask
-from boxsieve.bench.timing import Run, interleaved_milliseconds
+from boxsieve.bench.photo_requests import Measurement, PhotoSets, ask
+from boxsieve.bench.timing import TimedCall, interleaved_milliseconds
 from boxsieve.bench.torch_network import INPUT, write_network
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.server import Server
@@ -38,7 +38,7 @@ _WARM_UP_SHARE = 0.3  # of a measurement's time, before it: each instance meets 
 _BOX_TOLERANCE = 0.5  # pixels of a photo. Two builds of one graph may round differently
 
 
-def measure_gpu_serving(rig: GpuRig, load: Load, photos: Sequence[Path] = ()) -> dict[str, list[Row]]:
+def measure_gpu_serving(rig: GpuRig, load: Load, photos: Sequence[Path] = ()) -> dict[str, list[Measurement]]:
     sets = photo_sets(photos)
     with tempfile.TemporaryDirectory() as scratch:
         network = write_network(Path(scratch, "network.onnx"))
@@ -57,15 +57,15 @@ def _serving(repository: Path, model: str) -> Iterator[Any]:
         yield client
 
 
-def _photo_requests(rig: GpuRig, exports: dict[str, Path], sets: PhotoSets, load: Load) -> dict[str, list[Row]]:
+def _photo_requests(rig: GpuRig, exports: dict[str, Path], sets: PhotoSets, load: Load) -> dict[str, list[Measurement]]:
     """Each form has a Triton of its own, so that the card's memory grows by that form's alone."""
-    tables: dict[str, list[Row]] = {"latency": [], "photo_load": [], "gpu_memory": []}
+    tables: dict[str, list[Measurement]] = {"latency": [], "photo_load": [], "gpu_memory": []}
     with contextlib.ExitStack() as servers:
         clients = {}
         for model, repository in exports.items():
             before = rig.used_bytes()
             client = clients[model] = servers.enter_context(_serving(repository, model))
-            memory: Row = {"model": model, "loaded_mb": (rig.used_bytes() - before) / 1e6}
+            memory: Measurement = {"model": model, "loaded_mb": (rig.used_bytes() - before) / 1e6}
             for name, concurrency in itertools.product(sets, load.concurrencies):
                 row = {"input": name, "transport": "gRPC", "concurrency": concurrency, "model": model}
                 send = functools.partial(ask, client, model)
@@ -83,7 +83,7 @@ def _photo_requests(rig: GpuRig, exports: dict[str, Path], sets: PhotoSets, load
     return tables
 
 
-def _under_load(send: Callable[[bytes], object], photos: Sequence[bytes], clients: int, seconds: float) -> Row:
+def _under_load(send: Callable[[bytes], object], photos: Sequence[bytes], clients: int, seconds: float) -> Measurement:
     def one_after_another(_: int) -> list[float]:
         times, cycle = [time.perf_counter()], itertools.cycle(photos)
         while len(times) == 1 or times[-1] < started + seconds:
@@ -101,7 +101,7 @@ def _under_load(send: Callable[[bytes], object], photos: Sequence[bytes], client
     }
 
 
-def _tensor_requests(rig: GpuRig, repository: Path, photo: bytes, load: Load) -> list[Row]:
+def _tensor_requests(rig: GpuRig, repository: Path, photo: bytes, load: Load) -> list[Measurement]:
     tensor = prepare_in_process(photo)[0]
     runs = {NETWORK_ALONE: [_network_alone(rig, repository, tensor)]}
     with _serving(repository, _TWIN) as client, contextlib.ExitStack() as regions:
@@ -122,7 +122,7 @@ def _tensor_requests(rig: GpuRig, repository: Path, photo: bytes, load: Load) ->
     ]
 
 
-def _network_alone(rig: GpuRig, repository: Path, tensor: np.ndarray) -> Run:
+def _network_alone(rig: GpuRig, repository: Path, tensor: np.ndarray) -> TimedCall:
     """One execution in this process and the wait for it, with the input already on the GPU."""
     gpu = InstanceGpu(0)
     plan = rig.load_plan(next((repository / _TWIN).rglob(GRAPH_FILE)).with_name(PLAN_FILE))

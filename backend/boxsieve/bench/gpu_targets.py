@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-Row = Mapping[str, Any]
+Measurement = Mapping[str, Any]
 
 _REPLAY_MICROSECONDS = {"rpn": 150, "roi_head": 50, "dense": 50}  # for one image
 _REPLAY_FACTORS = {1: 1, 8: 2}  # by batch
@@ -11,7 +11,7 @@ _PEER_BATCH, _TIMES_FASTER = 8, 10
 _OVER_NETWORK_MS = 1
 
 
-def beside_targets(results: Mapping[str, Sequence[Row]]) -> list[dict[str, Any]]:
+def beside_targets(results: Mapping[str, Sequence[Measurement]]) -> list[dict[str, Any]]:
     """Return a row for each measurement that has a target."""
     rows = [row for each in results.get("workloads", ()) for row in _of_operator(each)]
     for each in results.get("gpu_tensor", ()):
@@ -21,7 +21,7 @@ def beside_targets(results: Mapping[str, Sequence[Row]]) -> list[dict[str, Any]]
     return rows
 
 
-def _of_operator(row: Row) -> Iterator[dict[str, Any]]:
+def _of_operator(row: Measurement) -> Iterator[dict[str, Any]]:
     workload = row["input"].split()[0]
     if workload not in _REPLAY_MICROSECONDS:
         return
@@ -33,6 +33,6 @@ def _of_operator(row: Row) -> Iterator[dict[str, Any]]:
         yield _row(row, f"times torchvision: at least {_TIMES_FASTER}", ratio, ratio >= _TIMES_FASTER)
 
 
-def _row(source: Row, target: str, measured: float, is_met: bool) -> dict[str, Any]:
+def _row(source: Measurement, target: str, measured: float, is_met: bool) -> dict[str, Any]:
     named = {key: source[key] for key in ("input", "operator", "batch", "model", "transport") if key in source}
     return named | {"target": target, "measured": measured, "verdict": "met" if is_met else "MISSED"}

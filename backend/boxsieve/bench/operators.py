@@ -13,7 +13,7 @@ import boxsieve
 from boxsieve.bench.answers import differing_images
 from boxsieve.bench.cases import Case
 from boxsieve.bench.inputs import Inputs
-from boxsieve.bench.timing import Run, interleaved_milliseconds, replay_milliseconds
+from boxsieve.bench.timing import TimedCall, interleaved_milliseconds, replay_milliseconds
 from boxsieve.cpu.engine import CPU_ENGINE
 from boxsieve.cuda.idle_device import IDLE_DEVICE, idle_array
 
@@ -32,7 +32,7 @@ def measure(case: Case, batch: int, settings: Settings) -> dict[str, Any]:
     own_inputs = tensors if on_gpu else arrays
     ours = [partial(getattr(boxsieve, case.operator), **each, **case.parameters) for each in own_inputs]
     peer = [partial(case.peer.run, **each) for each in (tensors if case.peer.takes_tensors else arrays)]
-    contenders: dict[str, list[Run]] = {
+    contenders: dict[str, list[TimedCall]] = {
         "boxsieve": [*ours],
         "peer": [*peer],
         "floor": [partial(_read_once, _scores(each)) for each in own_inputs],
@@ -66,7 +66,7 @@ def measure_launch(case: Case, batch: int, settings: Settings) -> dict[str, Any]
     return row | {"python_us": python_us, "scratch_mb": scratch_bytes / 1e6}
 
 
-def _idle_call(case: Case, arrays: Inputs) -> tuple[Run, int]:
+def _idle_call(case: Case, arrays: Inputs) -> tuple[TimedCall, int]:
     run = partial(getattr(boxsieve.padded, case.operator), **_converted(arrays, idle_array), **case.parameters)
     run()
     return run, IDLE_DEVICE.scratch_bytes
@@ -89,7 +89,7 @@ def _read_once(arrays: list[Any]) -> None:
         array.max()
 
 
-def _and_wait(run: Run) -> None:
+def _and_wait(run: TimedCall) -> None:
     run()
     torch.cuda.synchronize()
 
@@ -103,6 +103,6 @@ def _threads(count: int) -> Iterator[None]:
         CPU_ENGINE.threads = before
 
 
-def _on_threads(count: int, run: Run) -> None:
+def _on_threads(count: int, run: TimedCall) -> None:
     with _threads(count):
         run()

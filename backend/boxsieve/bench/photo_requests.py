@@ -28,7 +28,7 @@ from boxsieve.bench.photo_models import (
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.server import Server
 
-Row = dict[str, Any]
+Measurement = dict[str, Any]
 PhotoSets = Mapping[str, Sequence[bytes]]
 BASELINE = "in process"
 _MODELS = (FUSED, ENSEMBLE, BY_HAND)
@@ -38,7 +38,7 @@ _TURNS_PER_ROUND, _CALLS_PER_TURN = 8, 15
 
 def measure_photo_requests(
     load: Load, analyzer: PerfAnalyzer, folder: Path, photos: Sequence[Path], requests: int
-) -> dict[str, list[Row]]:
+) -> dict[str, list[Measurement]]:
     """`requests` is how many each export is sent one after another, to find stalls."""
     sets, timed = photo_sets(photos), (SERVED_BASELINE, *_MODELS)
     server = Server(write_free_head_models(folder), models=(*timed, UNBATCHED))
@@ -58,7 +58,7 @@ def measure_photo_requests(
 
 def measure_yolox_requests(
     load: Load, analyzer: PerfAnalyzer, folder: Path, photos: Sequence[Path], graph: Path
-) -> dict[str, list[Row]]:
+) -> dict[str, list[Measurement]]:
     """A trained detector. Its baseline is all of the hand-written model's work, without a server."""
     from boxsieve.bench.by_hand import Yolox
 
@@ -95,7 +95,7 @@ def _latencies(
     photos: Sequence[bytes],
     rounds: int,
     baseline: Callable[[bytes], object],
-) -> list[Row]:
+) -> list[Measurement]:
     """Contenders take turns, so that a busy machine slows them all alike."""
     contenders: dict[str, Callable[[bytes], object]] = {BASELINE: baseline}
     contenders |= {model: functools.partial(ask, client, model) for model in models}
@@ -110,7 +110,7 @@ def _latencies(
     ]
 
 
-def _stalls(client: Any, model: str, photos: Sequence[bytes], requests: int) -> Row:
+def _stalls(client: Any, model: str, photos: Sequence[bytes], requests: int) -> Measurement:
     times = _milliseconds(functools.partial(ask, client, model), photos, requests)
     return {
         "model": model,
@@ -120,7 +120,9 @@ def _stalls(client: Any, model: str, photos: Sequence[bytes], requests: int) -> 
     }
 
 
-def _under_load(analyzer: PerfAnalyzer, url: str, models: Sequence[str], sets: PhotoSets, load: Load) -> list[Row]:
+def _under_load(
+    analyzer: PerfAnalyzer, url: str, models: Sequence[str], sets: PhotoSets, load: Load
+) -> list[Measurement]:
     data = {name: analyzer.write_photos(name, photos) for name, photos in sets.items()}
     samples = defaultdict(list)
     for point in tqdm(list(itertools.product(sets, load.concurrencies, models)) * load.rounds, "photos", disable=None):

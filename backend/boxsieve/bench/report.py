@@ -11,7 +11,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-Row = Mapping[str, Any]
+Measurement = Mapping[str, Any]
 
 _HEADINGS = {
     "input": "Input",
@@ -65,7 +65,7 @@ def machine(device: str) -> dict[str, str]:
     return facts | {"Python": platform.python_version()} | versions
 
 
-def table(rows: Sequence[Row]) -> str:
+def table(rows: Sequence[Measurement]) -> str:
     keys = [key for key in _HEADINGS if any(key in row for row in rows)]
     cells = [[_HEADINGS[key] for key in keys], *([_text(row.get(key, "")) for key in keys] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -80,7 +80,7 @@ def _text(value: object) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.{2 + (value < 1)}f}"
 
 
-def speed_chart(rows: Sequence[Row], path: Path) -> None:
+def speed_chart(rows: Sequence[Measurement], path: Path) -> None:
     """One bar for each case at its smallest batch."""
     rows = [row for row in rows if row["batch"] == min(each["batch"] for each in rows)]
     figure = Figure(figsize=(9, 1 + 0.3 * len(rows)), layout="constrained")
@@ -97,7 +97,7 @@ def speed_chart(rows: Sequence[Row], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def serving_chart(rows: Sequence[Row], path: Path) -> None:
+def serving_chart(rows: Sequence[Measurement], path: Path) -> None:
     """Throughput against p99 latency as concurrency rises, with a panel for each input."""
     names, models = (list(dict.fromkeys(row[key] for row in rows)) for key in ("input", "model"))
     figure = Figure(figsize=(4 * len(names) + 1, 4.5), layout="constrained")

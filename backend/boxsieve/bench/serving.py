@@ -19,15 +19,15 @@ from boxsieve.bench.served_models import BOXSIEVE, NOTHING, TORCHVISION, Scenari
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.server import Server
 
-Row = dict[str, Any]
+Measurement = dict[str, Any]
 _PLAIN, _SHARED = "gRPC", "shared memory"
 
 
 def measure_serving(
     load: Load, only: Sequence[str] = (), photos: Sequence[Path] = (), requests: int = 12_000, yolox: Path | None = None
-) -> dict[str, list[Row]]:
+) -> dict[str, list[Measurement]]:
     """Return the rows of each table. The last three are for whole photo requests, and `yolox` is an ONNX file."""
-    results: dict[str, list[Row]] = defaultdict(list)
+    results: dict[str, list[Measurement]] = defaultdict(list)
     if not only or "nms" in only:
         results["fresh_sizes"] = measure_fresh_sizes(3 * load.rounds)
     with tempfile.TemporaryDirectory() as scratch:
@@ -54,7 +54,7 @@ def measure_serving(
     return results
 
 
-def _measure(scenario: Scenario, load: Load, analyzer: PerfAnalyzer, url: str, client: Any) -> list[Row]:
+def _measure(scenario: Scenario, load: Load, analyzer: PerfAnalyzer, url: str, client: Any) -> list[Measurement]:
     requests = [scenario.request(seed) for seed in range(load.seeds)]
     if TORCHVISION in scenario.models:
         for request in requests:
@@ -72,7 +72,10 @@ def _measure(scenario: Scenario, load: Load, analyzer: PerfAnalyzer, url: str, c
     rows = {}
     for point, runs in samples.items():
         sizes = batches[point]
-        row: Row = {"input": scenario.name, **dict(zip(("transport", "concurrency", "model"), point, strict=True))}
+        row: Measurement = {
+            "input": scenario.name,
+            **dict(zip(("transport", "concurrency", "model"), point, strict=True)),
+        }
         row |= {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         row |= {"mean_batch": statistics.fmean(sizes.elements()), "largest_batch": max(sizes), "batches": dict(sizes)}
         rows[point] = row

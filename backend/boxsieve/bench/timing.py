@@ -4,13 +4,13 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-Run = Callable[[], object]
+TimedCall = Callable[[], object]
 _SECONDS_PER_TURN = 0.02
 _SECONDS_PER_CASE = 20.0  # slow peers end a case early, but each contender gets one full round
 _HEAD_START_CYCLES = 10**8
 
 
-def interleaved_milliseconds(contenders: Mapping[str, Sequence[Run]], rounds: int) -> dict[str, float]:
+def interleaved_milliseconds(contenders: Mapping[str, Sequence[TimedCall]], rounds: int) -> dict[str, float]:
     """Return each contender's median time on a seed, averaged over the seeds.
 
     A contender has a run for each seed. Its turn cycles through them, so that no input repeats back to back.
@@ -32,7 +32,7 @@ def interleaved_milliseconds(contenders: Mapping[str, Sequence[Run]], rounds: in
     return {name: 1000 * statistics.fmean(map(statistics.median, seeds)) for name, seeds in samples.items()}
 
 
-def replay_milliseconds(runs: Sequence[Run], replays: int = 200) -> float:
+def replay_milliseconds(runs: Sequence[TimedCall], replays: int = 200) -> float:
     """Return the GPU's median time for a run that is captured in a CUDA graph, averaged over the seeds."""
     import torch
 

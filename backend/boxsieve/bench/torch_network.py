@@ -14,7 +14,7 @@ from torch import nn
 
 from boxsieve.bench import inputs
 from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE
-from boxsieve.tensorrt.loaded_plan import PlanInput, Shape
+from boxsieve.tensorrt.loaded_plan import BatchShape, PlanInput
 from boxsieve.tensorrt.recipes import GRAPH_FILE
 
 INPUT, IMAGE_SHAPE = "images", (3, 640, 640)
@@ -22,7 +22,7 @@ _CHANNELS = (3, 16, 32, 64, 128, 256)
 _PIXELS_PER_UNIT = 100
 
 
-class Network(nn.Module):
+class SeededNetwork(nn.Module):
     """Seeded convolutions move the boxes of the `dense` workload.
 
     An image's boxes move together, so the answer shows which pixels came in, and rounding cannot change what is kept.
@@ -50,12 +50,14 @@ def write_network(path: Path) -> Path:
     names = {"input_names": [INPUT], "output_names": ["head"], "dynamic_axes": {INPUT: {0: "N"}, "head": {0: "N"}}}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # the newer exporter needs another package
-        torch.onnx.export(Network(), (torch.zeros(1, *IMAGE_SHAPE),), path, opset_version=17, dynamo=False, **names)
+        torch.onnx.export(
+            SeededNetwork(), (torch.zeros(1, *IMAGE_SHAPE),), path, opset_version=17, dynamo=False, **names
+        )
     return path
 
 
 class TorchPlan:
-    """`Network` as a `LoadedPlan`, where TensorRT is missing. The graph beside `path` gives only its output's name."""
+    """The network as a `LoadedPlan`, where TensorRT is missing. The graph beside `path` only names its output."""
 
     device = "cuda"
 
@@ -66,9 +68,9 @@ class TorchPlan:
             INPUT: PlanInput(float32, (1, *IMAGE_SHAPE), (DEFAULT_MAX_BATCH_SIZE, *IMAGE_SHAPE))
         }
         self.outputs: Mapping[str, np.dtype] = {self._output: float32}
-        self._network = Network().to(self.device)  # this waits for its copies, so any stream may read them
+        self._network = SeededNetwork().to(self.device)  # this waits for its copies, so any stream may read them
 
-    def set_input_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
+    def set_input_shapes(self, shapes: Mapping[str, BatchShape]) -> Mapping[str, BatchShape]:
         self._shapes = {INPUT: shapes[INPUT], self._output: (shapes[INPUT][0], *self._network.prediction.shape[1:])}
         return {self._output: self._shapes[self._output]}
 
@@ -80,6 +82,6 @@ class TorchPlan:
     def on_stream(self, stream: int) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream))
 
-    def view(self, address: int, shape: Shape) -> torch.Tensor:
+    def view(self, address: int, shape: BatchShape) -> torch.Tensor:
         interface = {"data": (address, False), "shape": tuple(shape), "typestr": "<f4", "version": 2}
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)

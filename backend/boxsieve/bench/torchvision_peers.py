@@ -1,19 +1,20 @@
 """Each job as torchvision's users write it. A peer returns one tuple of tensors per image."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torchvision import ops
 from torchvision.models.detection._utils import BoxCoder
 
-Tensor: TypeAlias = Any
-PerImage = list[tuple[Tensor, ...]]
+from boxsieve.core.engine import Array
+
+PerImage = list[tuple[Array, ...]]
 
 _CODER = BoxCoder((1.0, 1.0, 1.0, 1.0))
 
 
-def _best_decoded(scores: Tensor, deltas: Tensor, anchors: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+def _best_decoded(scores: Array, deltas: Array, anchors: Array, top_k: int) -> tuple[Array, Array]:
     """Top-k on the maps as they lie, so that only the chosen deltas are gathered and decoded."""
     per_cell, height, width = scores.shape
     best, flat = scores.reshape(-1).topk(min(top_k, scores.numel()))
@@ -23,15 +24,15 @@ def _best_decoded(scores: Tensor, deltas: Tensor, anchors: Tensor, top_k: int) -
 
 
 def proposals(
-    scores: Tensor,
-    bbox_deltas: Tensor,
-    im_shape: Tensor,
-    anchors: Tensor,
+    scores: Array,
+    bbox_deltas: Array,
+    im_shape: Array,
+    anchors: Array,
     *,
     before: int,
     after: int,
     iou: float,
-    **_: Tensor,
+    **_: Array,
 ) -> PerImage:
     results: PerImage = []
     for image, size in enumerate(im_shape.tolist()):
@@ -44,13 +45,13 @@ def proposals(
     return results
 
 
-def grid_proposals(scores: Tensor, bbox_deltas: Tensor, im_info: Tensor, anchors: Tensor, **settings: Any) -> PerImage:
+def grid_proposals(scores: Array, bbox_deltas: Array, im_info: Array, anchors: Array, **settings: Any) -> PerImage:
     ys, xs = (torch.arange(size, device=scores.device) * 16 for size in scores.shape[2:])
     shifts = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1).repeat(1, 1, 2)
     return proposals(scores, bbox_deltas, im_info[:, :2], shifts[:, :, None] + anchors, **settings)
 
 
-def fpn_proposals(scores: list[Tensor], bbox_deltas: list[Tensor], im_shape: Tensor, anchors: list[Tensor]) -> PerImage:
+def fpn_proposals(scores: list[Array], bbox_deltas: list[Array], im_shape: Array, anchors: list[Array]) -> PerImage:
     results: PerImage = []
     for image, size in enumerate(im_shape.tolist()):
         parts = [
@@ -66,7 +67,7 @@ def fpn_proposals(scores: list[Tensor], bbox_deltas: list[Tensor], im_shape: Ten
     return results
 
 
-def box_head(scores: Tensor, boxes: Tensor, batch_splits: Tensor) -> PerImage:
+def box_head(scores: Array, boxes: Array, batch_splits: Array) -> PerImage:
     results: PerImage = []
     splits = batch_splits.int().tolist()
     for image_scores, image_boxes in zip(scores.split(splits), boxes.split(splits), strict=True):
@@ -78,7 +79,7 @@ def box_head(scores: Tensor, boxes: Tensor, batch_splits: Tensor) -> PerImage:
     return results
 
 
-def all_classes(boxes: Tensor, scores: Tensor, *, threshold: float, limit: int) -> PerImage:
+def all_classes(boxes: Array, scores: Array, *, threshold: float, limit: int) -> PerImage:
     results: PerImage = []
     for image_boxes, image_scores in zip(boxes, scores, strict=True):
         likely = (image_scores.amax(1) >= threshold).nonzero()[:, 0]  # much cheaper than `nonzero` on every pair
@@ -90,7 +91,7 @@ def all_classes(boxes: Tensor, scores: Tensor, *, threshold: float, limit: int) 
     return results
 
 
-def yolo(prediction: Tensor) -> PerImage:
+def yolo(prediction: Array) -> PerImage:
     results: PerImage = []
     for image, passes in zip(prediction, prediction[:, 4:].amax(1) > 0.25, strict=True):
         rows = passes.nonzero()[:, 0]
@@ -101,7 +102,7 @@ def yolo(prediction: Tensor) -> PerImage:
     return results
 
 
-def retinanet(scores: Tensor, boxes: Tensor, classes: Tensor) -> PerImage:
+def retinanet(scores: Array, boxes: Array, classes: Array) -> PerImage:
     results: PerImage = []
     for image_scores, image_boxes, labels in zip(scores, boxes.view(len(boxes), -1, 4), classes, strict=True):
         keep = ops.batched_nms(image_boxes + boxes.new_tensor([0, 0, 1, 1]), image_scores, labels, 0.5)[:100]
@@ -109,7 +110,7 @@ def retinanet(scores: Tensor, boxes: Tensor, classes: Tensor) -> PerImage:
     return results
 
 
-def valid_rows(data: Tensor) -> PerImage:
+def valid_rows(data: Array) -> PerImage:
     results: PerImage = []
     for image in data:
         rows = ((image[:, 1] > 0.01) & (image[:, 0] >= 0)).nonzero()[:, 0]
@@ -119,13 +120,13 @@ def valid_rows(data: Tensor) -> PerImage:
     return results
 
 
-def rows_by_id(data: Tensor, valid_count: Tensor, indices: Tensor) -> PerImage:
+def rows_by_id(data: Array, valid_count: Array, indices: Array) -> PerImage:
     images = (image[:count] for image, count in zip(data, valid_count.tolist(), strict=True))
     keeps = (ops.batched_nms(image[:, 2:], image[:, 1], image[:, 0], 0.5) for image in images)
     return [(indices[image, keep],) for image, keep in enumerate(keeps)]
 
 
-def decode_boxes(rois: Tensor, deltas: Tensor, im_info: Tensor) -> PerImage:
+def decode_boxes(rois: Array, deltas: Array, im_info: Array) -> PerImage:
     boxes = BoxCoder((10.0, 10.0, 5.0, 5.0), math.log(1000 / 16)).decode_single(deltas, rois[:, 1:])
     sizes = im_info[:, :2].tolist()
     return [
@@ -134,5 +135,5 @@ def decode_boxes(rois: Tensor, deltas: Tensor, im_info: Tensor) -> PerImage:
     ]
 
 
-def nms(boxes: Tensor, scores: Tensor, idxs: Tensor = None) -> PerImage:
+def nms(boxes: Array, scores: Array, idxs: Array = None) -> PerImage:
     return [(ops.nms(boxes, scores, 0.5) if idxs is None else ops.batched_nms(boxes, scores, idxs, 0.5),)]

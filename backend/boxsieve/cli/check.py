@@ -13,7 +13,7 @@ from boxsieve.bench import inputs
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.cuda.compiler import load_nvrtc
 from boxsieve.cuda.spaces import CudaSpace, device_space
-from boxsieve.steps.canvas import Canvas, Placement
+from boxsieve.steps.canvas import Canvas, CanvasPlacement
 from boxsieve.steps.finish.mask_edges import CpuTracer, GpuTrace
 from boxsieve.steps.finish.mask_taps import photo_taps
 from boxsieve.steps.instance_gpu import InstanceGpu
@@ -94,7 +94,7 @@ def _verdicts(space: CudaSpace) -> Iterator[tuple[str, bool]]:
         yield name, _same_on_both(space, function, call)
     canvas, gpu = Canvas(48, 320, mean=(0.4, 0.5, 0.6)), InstanceGpu(space.device.index)
     photo = ScaledPhoto(
-        np.random.default_rng(0).integers(256, size=(40, 300, 4), dtype=np.uint8), Placement(3, 5, 300, 40)
+        np.random.default_rng(0).integers(256, size=(40, 300, 4), dtype=np.uint8), CanvasPlacement(3, 5, 300, 40)
     )
     (on_cpu,), (on_gpu,) = (Normalizer(canvas, side).normalize([[photo]]) for side in (None, gpu))
     fetched = gpu.fetch(on_gpu)

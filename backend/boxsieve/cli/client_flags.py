@@ -10,7 +10,7 @@ from boxsieve.core.errors import BoxsieveError, RefusalError, import_extra
 
 if TYPE_CHECKING:  # `--help` works without the client's extra
     from boxsieve.client import Client
-    from boxsieve.client.options import Keywords
+    from boxsieve.client.options import DetectKeywords
 
 
 def add_client_flags(parser: argparse.ArgumentParser, nms_description: str) -> None:
@@ -49,7 +49,7 @@ def open_client(url: str, arguments: argparse.Namespace) -> "Client":
         )
 
 
-def detect_keywords(arguments: argparse.Namespace) -> "Keywords":
+def detect_keywords(arguments: argparse.Namespace) -> "DetectKeywords":
     """Return the keywords of `Client.detect` and `detect_many`."""
     keywords = _given(arguments, "score_threshold", "iou_threshold", "max_detections", "tile", "tile_overlap")
     if "tile_overlap" in keywords and "tile" not in keywords:

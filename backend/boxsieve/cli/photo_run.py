@@ -17,7 +17,7 @@ from boxsieve.cli.flags import printable, report
 from boxsieve.client import Client, Detections
 from boxsieve.client.drawing import save_picture
 from boxsieve.client.inputs import NamedBytes, PhotoLike
-from boxsieve.client.options import Keywords
+from boxsieve.client.options import DetectKeywords
 from boxsieve.client.photo_names import is_named_as_photo
 from boxsieve.core.errors import import_extra
 from boxsieve.steps.photos import FORMATS, NotAPhotoError, open_photo
@@ -62,7 +62,7 @@ def detect_all(
     client: ModelClient, photos: Sequence[str], *, as_json: bool, draw: Path | None, concurrency: int | None = None
 ) -> int:
     """As `report_photos`, for the released client."""
-    keywords = Keywords(parameters=client.parameters)
+    keywords = DetectKeywords(parameters=client.parameters)
     return report_photos(
         client.client, client.model, photos, keywords, as_json=as_json, draw=draw, in_flight=concurrency
     )
@@ -72,7 +72,7 @@ def report_photos(
     client: Client,
     model: str,
     photos: Sequence[str],
-    keywords: Keywords,
+    keywords: DetectKeywords,
     *,
     as_json: bool,
     draw: Path | None,
@@ -100,7 +100,7 @@ class _Run(NamedTuple):
 
     client: Client
     model: str
-    keywords: Keywords
+    keywords: DetectKeywords
     as_json: bool
     in_flight: int | None
 

@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from boxsieve.client import Client, Detections
 from boxsieve.client.drawing import draw_detections
-from boxsieve.client.options import Keywords
-from boxsieve.client.video.reader import Clip, Frame
+from boxsieve.client.options import DetectKeywords
+from boxsieve.client.video.reader import VideoFile, VideoFrame
 from boxsieve.client.video.writer import ClipWriter
 
 _SUFFIXES = (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv", ".wmv")
@@ -22,26 +22,26 @@ def is_meant_as_clip(path: str) -> bool:
     if Path(path).suffix.lower() in _SUFFIXES:
         return True
     try:
-        with Clip(path):
+        with VideoFile(path):
             return True
     except (ValueError, OSError):
         return False
 
 
 def detect_in_clip(
-    client: Client, model: str, path: str, keywords: Keywords, *, drawn: Path | None, in_flight: int | None
+    client: Client, model: str, path: str, keywords: DetectKeywords, *, drawn: Path | None, in_flight: int | None
 ) -> Generator[tuple[float, Detections], None, None]:
     """Yield each frame's time in seconds and its detections. The first failure ends them, and what is drawn stays."""
-    on_their_way: deque[Frame] = deque()  # `itertools.tee` would keep dozens more
+    on_their_way: deque[VideoFrame] = deque()  # `itertools.tee` would keep dozens more
 
-    def pictures(clip: Clip) -> Iterator[Image.Image]:
+    def pictures(clip: VideoFile) -> Iterator[Image.Image]:
         for number, frame in enumerate(clip.frames()):
             frame.picture.filename = f"{path}, frame {number}"  # type: ignore[attr-defined]  # for the client's errors
             on_their_way.append(frame)
             yield frame.picture
 
     with (
-        Clip(path) as clip,
+        VideoFile(path) as clip,
         ClipWriter(drawn) if drawn else contextlib.nullcontext() as writer,
         contextlib.closing(client.detect_many(model, pictures(clip), in_flight=in_flight, **keywords)) as answers,
     ):

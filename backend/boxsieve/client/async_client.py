@@ -8,7 +8,7 @@ from boxsieve.client.connection import Connection, Tls
 from boxsieve.client.description import Description
 from boxsieve.client.detections import Detections
 from boxsieve.client.inputs import PhotoLike
-from boxsieve.client.options import Keywords, read_options
+from boxsieve.client.options import DetectKeywords, read_options
 from boxsieve.client.retries import DEADLINE_SECONDS, Retries
 from boxsieve.client.session import Run, Session
 from boxsieve.client.window import Window, check_is_many
@@ -43,7 +43,7 @@ class AsyncClient:
     async def describe(self, model: str) -> Description:
         return await self._session.describe(model)
 
-    async def detect(self, model: str, photo: PhotoLike, **keywords: Unpack[Keywords]) -> Detections:
+    async def detect(self, model: str, photo: PhotoLike, **keywords: Unpack[DetectKeywords]) -> Detections:
         run = await self._run(model, keywords)
         return await run.detect(await asyncio.to_thread(run.read, photo))
 
@@ -54,7 +54,7 @@ class AsyncClient:
         *,
         in_flight: int | None = None,
         return_errors: bool = False,
-        **keywords: Unpack[Keywords],
+        **keywords: Unpack[DetectKeywords],
     ) -> AsyncGenerator[Any, None]:
         check_is_many(photos)
         source, end = aiter(photos) if isinstance(photos, AsyncIterable) else _as_async(photos), None
@@ -73,7 +73,7 @@ class AsyncClient:
         if not isinstance(end, StopAsyncIteration):
             raise end
 
-    async def _run(self, model: str, keywords: Keywords, in_flight: int | None = None) -> Run:
+    async def _run(self, model: str, keywords: DetectKeywords, in_flight: int | None = None) -> Run:
         options = read_options(keywords)
         return Run(self._session, await self.describe(model), options, in_flight)
 

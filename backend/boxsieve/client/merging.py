@@ -8,7 +8,7 @@ import numpy as np
 
 import boxsieve
 from boxsieve.client.detections import Detections
-from boxsieve.client.tiles import View
+from boxsieve.client.tiles import Crop
 from boxsieve.steps.run_lengths import decode_runs, encode_edges
 
 _SAME_OBJECT = 0.5  # two boxes of a class that overlap more
@@ -16,7 +16,7 @@ _CUT_MARGIN = 0.02  # of a tile's side: a detector ends a fragment's box a littl
 _CUT_WEIGHT = 0.25  # a fragment often outscores its whole object, but should not lose to any faint box around it
 
 
-def merge_views(views: Sequence[View], found: Sequence[Detections], size: tuple[int, int]) -> Detections:
+def merge_views(views: Sequence[Crop], found: Sequence[Detections], size: tuple[int, int]) -> Detections:
     joined = _joined([_in_photo(each, view, size) for view, each in zip(views, found, strict=True)])
     view_of = np.repeat(np.arange(len(views)), [len(each) for each in found])
     rows = _kept_rows(joined, np.array(views)[view_of, :4])
@@ -60,7 +60,7 @@ def _as_rotated(corners: np.ndarray) -> np.ndarray:
     return np.column_stack([corners.mean(axis=1), *sizes_and_angles])
 
 
-def _in_photo(found: Detections, view: View, size: tuple[int, int]) -> Detections:
+def _in_photo(found: Detections, view: Crop, size: tuple[int, int]) -> Detections:
     """Masks stay in the view's pixels until it is known which are kept."""
 
     def moved(points: np.ndarray) -> np.ndarray:
@@ -87,7 +87,7 @@ def _joined(parts: Sequence[Detections]) -> Detections:
     return replace(first, **joined)
 
 
-def _mask_in_photo(counts: bytes, view: View, size: tuple[int, int]) -> bytes:
+def _mask_in_photo(counts: bytes, view: Crop, size: tuple[int, int]) -> bytes:
     """Move and enlarge a mask by its edges, so that it never exists as pixels."""
     (width, height), (view_width, view_height) = size, view.size
     edges = np.cumsum(decode_runs(counts))

@@ -12,7 +12,7 @@ _MOST_OVERLAP = 0.9
 _PARAMETERS = ("score_threshold", "iou_threshold", "max_detections")
 
 
-class Keywords(TypedDict, total=False):
+class DetectKeywords(TypedDict, total=False):
     """None leaves the default, which for the first three is the model's."""
 
     score_threshold: float | None
@@ -23,16 +23,16 @@ class Keywords(TypedDict, total=False):
     parameters: Mapping[str, Any] | None  # further request parameters, for an ensemble's own steps
 
 
-class Options(NamedTuple):
+class RequestOptions(NamedTuple):
     parameters: dict[str, str]  # of each request
     tile: int | None = None
     tile_overlap: float = TILE_OVERLAP
 
 
-def read_options(keywords: Keywords) -> Options:
+def read_options(keywords: DetectKeywords) -> RequestOptions:
     """A wrong value is refused once, here, and not with every photo."""
-    for name in keywords.keys() - Keywords.__annotations__.keys():
-        raise BadTypeError(name, f"no such keyword: expected one of {', '.join(Keywords.__annotations__)}")
+    for name in keywords.keys() - DetectKeywords.__annotations__.keys():
+        raise BadTypeError(name, f"no such keyword: expected one of {', '.join(DetectKeywords.__annotations__)}")
     given = [
         *(keywords.get("parameters") or {}).items(),
         *(each for each in keywords.items() if each[0] in _PARAMETERS),
@@ -43,7 +43,7 @@ def read_options(keywords: Keywords) -> Options:
     tile, overlap = keywords.get("tile"), keywords.get("tile_overlap")
     if overlap is not None and not (isinstance(overlap, numbers.Real) and 0 <= overlap <= _MOST_OVERLAP):
         raise BadValueError("tile_overlap", f"expected a number from 0 to {_MOST_OVERLAP}, got {overlap!r}")
-    return Options(
+    return RequestOptions(
         parameters, None if tile is None else positive("tile", tile), TILE_OVERLAP if overlap is None else overlap
     )
 

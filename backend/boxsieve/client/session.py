@@ -11,9 +11,9 @@ from boxsieve.client.detections import Detections
 from boxsieve.client.inputs import Photo, PhotoLike, read_photo
 from boxsieve.client.merging import merge_views
 from boxsieve.client.messages import read_response, write_request
-from boxsieve.client.options import Options, positive
+from boxsieve.client.options import RequestOptions, positive
 from boxsieve.client.retries import Retries
-from boxsieve.client.tiles import View, encode_view, plan_views
+from boxsieve.client.tiles import Crop, encode_view, plan_views
 
 # Less than a restart takes, so that a model which was exported anew never gets the earlier one's labels.
 _FRESH_SECONDS = 1.0
@@ -64,7 +64,7 @@ class Session:
 class Run:
     """Photos for one model, with the same options. They share `in_flight` places for their requests."""
 
-    def __init__(self, session: Session, model: Description, options: Options, in_flight: int | None) -> None:
+    def __init__(self, session: Session, model: Description, options: RequestOptions, in_flight: int | None) -> None:
         self._session, self._model, self._options = session, model, options
         self.in_flight = model.in_flight if in_flight is None else positive("in_flight", in_flight)
         self._places = asyncio.Semaphore(self.in_flight)
@@ -88,14 +88,14 @@ class Run:
     def _is_tiled(self, photo: Photo) -> bool:
         return self._options.tile is not None and max(photo.size) > self._options.tile
 
-    async def _detect_in_views(self, photo: Photo) -> tuple[list[View], list[Detections]]:
+    async def _detect_in_views(self, photo: Photo) -> tuple[list[Crop], list[Detections]]:
         (_, tile, overlap), limits = self._options, self._model.limits
         assert tile is not None
         views = plan_views(photo, tile, overlap, limits)
         pixels = await asyncio.to_thread(photo.decode)
         room = asyncio.Semaphore(max(_TILE_PIXELS_IN_FLIGHT // math.prod(views[1].size), 1))
 
-        async def ask(view: View) -> Detections:
+        async def ask(view: Crop) -> Detections:
             async with room:
                 return await self._ask(photo.name, view.size, lambda: encode_view(pixels, view, limits))
 

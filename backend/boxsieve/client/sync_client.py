@@ -12,7 +12,7 @@ from boxsieve.client.connection import Tls
 from boxsieve.client.description import Description
 from boxsieve.client.detections import Detections
 from boxsieve.client.inputs import PhotoLike
-from boxsieve.client.options import Keywords
+from boxsieve.client.options import DetectKeywords
 from boxsieve.client.retries import DEADLINE_SECONDS
 from boxsieve.client.window import Outcome, Window, check_is_many
 from boxsieve.core.errors import BoxsieveError
@@ -60,7 +60,7 @@ class Client:
         """Return a model's labels, and which outputs it has."""
         return _result(self._start(self._client.describe(model)))
 
-    def detect(self, model: str, photo: PhotoLike, **keywords: Unpack[Keywords]) -> Detections:
+    def detect(self, model: str, photo: PhotoLike, **keywords: Unpack[DetectKeywords]) -> Detections:
         """`photo` is a path, encoded bytes, a binary file, a PIL image, or an RGB uint8 array [H,W,3].
 
         The keywords are `score_threshold`, `iou_threshold`, `max_detections`, `tile` and `tile_overlap`.
@@ -75,7 +75,7 @@ class Client:
         *,
         in_flight: int | None = None,
         return_errors: Literal[False] = False,
-        **keywords: Unpack[Keywords],
+        **keywords: Unpack[DetectKeywords],
     ) -> Generator[Detections, None, None]: ...
 
     @overload
@@ -86,7 +86,7 @@ class Client:
         *,
         in_flight: int | None = None,
         return_errors: bool,
-        **keywords: Unpack[Keywords],
+        **keywords: Unpack[DetectKeywords],
     ) -> Generator[Outcome, None, None]: ...
 
     def detect_many(
@@ -96,7 +96,7 @@ class Client:
         *,
         in_flight: int | None = None,
         return_errors: bool = False,
-        **keywords: Unpack[Keywords],
+        **keywords: Unpack[DetectKeywords],
     ) -> Generator[Outcome, None, None]:
         """Yield `detect` of each photo, in order, with up to `in_flight` requests on their way: by default two batches.
 

@@ -16,7 +16,7 @@ _MOST_PIXELS = 1_000_000_000  # no server sees the whole of such a photo, so its
 _WHOLE_PIXELS = 16_000_000  # of the whole photo as it is sent, which is still far more than any canvas
 
 
-class View(NamedTuple):
+class Crop(NamedTuple):
     """The part of a photo that one request shows, in the photo's pixels."""
 
     left: int
@@ -31,7 +31,7 @@ class View(NamedTuple):
         return reduced_size((self.right - self.left, self.bottom - self.top), self.factor)
 
 
-def plan_views(photo: Photo, tile: int, overlap: float, limits: PhotoLimits) -> list[View]:
+def plan_views(photo: Photo, tile: int, overlap: float, limits: PhotoLimits) -> list[Crop]:
     """Return the whole photo, and then its tiles."""
     width, height = photo.size
     if width * height > _MOST_PIXELS:
@@ -40,11 +40,11 @@ def plan_views(photo: Photo, tile: int, overlap: float, limits: PhotoLimits) -> 
         raise BadValueError(photo.name, f"{count:,} tiles are over the limit of {_MOST_TILES:,}: use larger ones")
     limits.check_pixels(f"{photo.name}: a tile", min(tile, width), min(tile, height))
     columns, rows = (_starts(side, tile, overlap) for side in photo.size)
-    tiles = [View(x, y, min(x + tile, width), min(y + tile, height)) for y in rows for x in columns]
-    return [View(0, 0, width, height, _least_factor(photo.size, limits)), *tiles]
+    tiles = [Crop(x, y, min(x + tile, width), min(y + tile, height)) for y in rows for x in columns]
+    return [Crop(0, 0, width, height, _least_factor(photo.size, limits)), *tiles]
 
 
-def encode_view(pixels: Pixels, view: View, limits: PhotoLimits) -> bytes:
+def encode_view(pixels: Pixels, view: Crop, limits: PhotoLimits) -> bytes:
     is_whole = view[:4] == (0, 0, *pixels.size)
     return encode_pixels(pixels.whole(view.factor) if is_whole else pixels.crop(*view[:4]), limits)
 

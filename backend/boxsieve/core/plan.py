@@ -33,7 +33,7 @@ _NO_VIEW, _NO_COLUMN = ViewRecord(), ColumnRecord()
 _INPUT_ADDRESSES, _OUTPUT_ADDRESSES = offsets_of(JobRecord, InputAddress), offsets_of(JobRecord, OutputAddress)
 _ROW_COUNT = offset_of(JobRecord, "level") + offset_of(LevelRecord, "rows")
 
-Target: TypeAlias = tuple[int, int]  # which array an address points into, and at which byte
+AddressTarget: TypeAlias = tuple[int, int]  # which array an address points into, and at which byte
 Binding: TypeAlias = tuple[int, int, int]  # an address's byte position in the table, and its target
 
 
@@ -52,7 +52,7 @@ class Plan:
         self.shapes = output_shapes(layout, job.images)
         self.dtypes = [output.dtype for output in layout.outputs]
         self._array_count = array_count
-        self._targets: list[Target] = []
+        self._targets: list[AddressTarget] = []
         columns, output_targets = _columns(layout.outputs)
         self.records = self._records(columns)
         self._bytes = bytearray(packed(self.records))
@@ -199,7 +199,7 @@ class Plan:
             dtype=operand.dtype,
         )
 
-    def _take_bindings(self, offsets: Sequence[int], targets: Sequence[Target]) -> list[Binding]:
+    def _take_bindings(self, offsets: Sequence[int], targets: Sequence[AddressTarget]) -> list[Binding]:
         """Find the handles among these fields of every record, and leave 0 in their place."""
         words, bindings = memoryview(self._bytes).cast("q"), []
         for start in range(0, len(self._bytes), JOB_RECORD.itemsize):
@@ -210,15 +210,15 @@ class Plan:
         return bindings
 
 
-def _handle(targets: list[Target], array: int, offset: int) -> int:
+def _handle(targets: list[AddressTarget], array: int, offset: int) -> int:
     targets.append((array, offset))
     return len(targets)  # never 0, which stays the address of what is absent
 
 
 @functools.lru_cache(maxsize=256)  # new shapes seldom bring new outputs
-def _columns(outputs: tuple[Output, ...]) -> tuple[tuple[ColumnRecord, ...], Sequence[Target]]:
+def _columns(outputs: tuple[Output, ...]) -> tuple[tuple[ColumnRecord, ...], Sequence[AddressTarget]]:
     records: list[ColumnRecord] = []
-    targets: list[Target] = []
+    targets: list[AddressTarget] = []
     for index, output in enumerate(outputs):
         row_stride, skipped = sum(column.width for column in output.columns), 0
         for column in output.columns:

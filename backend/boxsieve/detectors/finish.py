@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from boxsieve.detectors.pipeline import FinishStep, Kind, Output, Pipeline
+from boxsieve.detectors.pipeline import FinishStep, Kind, ModelOutput, Pipeline
 from boxsieve.steps.finish.base import BOXES, COUNT
 from boxsieve.steps.finish.corners import CORNERS
 from boxsieve.steps.finish.keypoints import INDICES, KEYPOINTS, POINTS
@@ -58,7 +58,7 @@ def with_masks(pipeline: Pipeline, coefficients: str, prototypes: str, *, drop_e
 
 def with_finish(pipeline: Pipeline, step: FinishStep, kinds: Mapping[str, Kind]) -> Pipeline:
     """Serve these outputs of the step. The twin gets them too, except masks, which have a photo's size."""
-    outputs = {name: Output(f"{step.name}.{name}", kind) for name, kind in kinds.items()}
+    outputs = {name: ModelOutput(f"{step.name}.{name}", kind) for name, kind in kinds.items()}
     in_twin = Kind.MASKS not in kinds.values() and pipeline.twin_outputs.get(BOXES) == pipeline.outputs[BOXES]
     return pipeline._replace(
         steps=[*pipeline.steps, step],

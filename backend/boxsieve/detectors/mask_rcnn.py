@@ -2,7 +2,7 @@
 
 from boxsieve.detectors.finish import MASK_ROWS, with_finish
 from boxsieve.detectors.options import Options
-from boxsieve.detectors.pipeline import FinishStep, Kind, Output, Pipeline, tensors_of
+from boxsieve.detectors.pipeline import FinishStep, Kind, ModelOutput, Pipeline, tensors_of
 from boxsieve.detectors.sources.detection_heads import DetectionHead, with_head
 from boxsieve.detectors.sources.rcnn import box_pipeline
 from boxsieve.steps.finish.base import BOXES, COUNT
@@ -17,4 +17,4 @@ def pipeline(options: Options) -> Pipeline:
     sources = tensors_of("mask_head", BOX_MASKS) | tensors_of("nms", COUNT, BOXES)
     paste = FinishStep("masks", "pasted_masks", {}, sources, MASK_ROWS)
     whole = with_finish(with_head(boxes, "mask_head", head, BOX_MASKS), paste, {MASKS: Kind.MASKS})
-    return whole._replace(twin_outputs={**whole.twin_outputs, BOX_MASKS: Output(sources[BOX_MASKS])})
+    return whole._replace(twin_outputs={**whole.twin_outputs, BOX_MASKS: ModelOutput(sources[BOX_MASKS])})

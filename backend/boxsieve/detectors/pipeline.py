@@ -28,7 +28,7 @@ class Kind(Enum):
     RAW = auto()  # as the network gave it, such as a detection's extra channels or mask prototypes
 
 
-class Output(NamedTuple):
+class ModelOutput(NamedTuple):
     source: str
     kind: Kind = Kind.RAW
 
@@ -92,9 +92,9 @@ class Pipeline(NamedTuple):
 
     canvas: Canvas
     steps: Sequence[GraphStep | OperatorStep | FinishStep]
-    outputs: Mapping[str, Output]  # by the name that clients see
+    outputs: Mapping[str, ModelOutput]  # by the name that clients see
     twin_inputs: Mapping[str, str]
-    twin_outputs: Mapping[str, Output]
+    twin_outputs: Mapping[str, ModelOutput]
     class_names: Sequence[str] | None
     max_batch_size: int
     notes: Sequence[str] = ()  # what the user should know about the result
@@ -111,8 +111,8 @@ class Pipeline(NamedTuple):
         return source.partition(".")[0]
 
 
-def detections_of(step: OperatorStep) -> dict[str, Output]:
-    return {name: Output(f"{step.name}.{name}", kind) for name, kind in DETECTIONS.items()}
+def detections_of(step: OperatorStep) -> dict[str, ModelOutput]:
+    return {name: ModelOutput(f"{step.name}.{name}", kind) for name, kind in DETECTIONS.items()}
 
 
 def tensors_of(step: str, *names: str) -> dict[str, str]:

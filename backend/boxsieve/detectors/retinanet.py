@@ -19,7 +19,7 @@ def pipeline(options: Options) -> Pipeline:
     options.allow_only(["weights"], "retinanet")
     canvas = canvas_for(options)
     model, class_names = load_model("retinanet", options)
-    graph = trace(Network(model, canvas), example_inputs(canvas), ["prediction"])
+    graph = trace(RetinaNetPrediction(model, canvas), example_inputs(canvas), ["prediction"])
     parameters = {"conf_thres": model.score_thresh, "iou_thres": model.nms_thresh, "max_det": model.detections_per_img}
     parameters |= options.nms_parameters("conf_thres", "iou_thres", "max_det")
     # Of the served operators this one has torchvision's rules, under which boxes that were clipped to nothing stay.
@@ -27,7 +27,7 @@ def pipeline(options: Options) -> Pipeline:
     return built_in_pipeline(canvas, [GraphStep("network", graph, NETWORK_INPUTS)], nms, class_names, options)
 
 
-class Network(nn.Module):
+class RetinaNetPrediction(nn.Module):
     """Returns `prediction` [N,4+C,R]: each candidate's centre and size, and its score under its one class.
 
     The top k is taken here because the engine's levels do not suppress each other. It also leaves 2 MB of the 73 MB

@@ -10,7 +10,7 @@ from boxsieve.evaluation.coco_figures import Row
 from boxsieve.evaluation.labels import Annotation, Category, LabelledPhoto
 
 
-class Answer(NamedTuple):
+class PhotoAnswer(NamedTuple):
     photo: LabelledPhoto
     annotations: Sequence[Annotation]  # in pixels
     found: Detections
@@ -29,7 +29,7 @@ class Answer(NamedTuple):
         return result
 
 
-def save_results(path: Path, answers: Iterable[Answer], categories: Mapping[int, Category]) -> None:
+def save_results(path: Path, answers: Iterable[PhotoAnswer], categories: Mapping[int, Category]) -> None:
     """`categories` has one for each of the model's class ids that the labels know. Others have no id to save."""
     with path.open("w", encoding="utf-8") as file:
         file.write("[")
@@ -38,7 +38,7 @@ def save_results(path: Path, answers: Iterable[Answer], categories: Mapping[int,
         file.write("\n]\n")
 
 
-def _results(answers: Iterable[Answer], categories: Mapping[int, Category]) -> Iterator[Row]:
+def _results(answers: Iterable[PhotoAnswer], categories: Mapping[int, Category]) -> Iterator[Row]:
     for answer in answers:
         for row, class_id in enumerate(answer.found.class_ids.tolist()):
             if class_id in categories:

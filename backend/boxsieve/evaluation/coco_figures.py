@@ -13,7 +13,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval, Params
 
-Overlap = Literal["bbox", "segm", "keypoints"]
+IouType = Literal["bbox", "segm", "keypoints"]
 Figures = dict[str, float | None]  # None where no object counts, as for a size that none has
 Row = dict[str, Any]  # an object or a detection, with COCO's keys
 
@@ -22,12 +22,12 @@ _FOR_REGIONS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100
 _FOR_KEYPOINTS = ("AP", "AP50", "AP75", "APm", "APl", "AR", "AR50", "AR75", "ARm", "ARl")
 
 
-def most_counted(overlap: Overlap) -> int:
+def most_counted(overlap: IouType) -> int:
     """How many detections of one class count in a photo."""
     return max(Params(overlap).maxDets)
 
 
-def class_figures(objects: list[Row], detections: list[Row], overlap: Overlap, sigmas: Sequence[float] = ()) -> Figures:
+def class_figures(objects: list[Row], detections: list[Row], overlap: IouType, sigmas: Sequence[float] = ()) -> Figures:
     """Score one class. The rows are consumed."""
     photos = [{"id": id} for id in {row["image_id"] for row in objects + detections}]
     with contextlib.redirect_stdout(io.StringIO()):  # pycocotools reports its progress there

@@ -15,12 +15,12 @@ from boxsieve.steps.run_lengths import decode_runs
 _FARTHEST = 10  # in sides of the photo
 
 
-class Mask(TypedDict):
+class RunLengthMask(TypedDict):
     size: list[int]  # height and width
     counts: bytes
 
 
-def mask_of(segmentation: Any, width: int, height: int) -> Mask | None:
+def mask_of(segmentation: Any, width: int, height: int) -> RunLengthMask | None:
     """Return None for an outline that is absent, malformed or of another photo's size."""
     try:
         if isinstance(segmentation, dict):
@@ -41,12 +41,12 @@ def polygons_of(segmentation: Any) -> list[np.ndarray]:
     return [points for part in parts if len(points := np.array(part, float).reshape(-1, 2)) >= 3]
 
 
-def mask_of_box(box: Any, width: int, height: int) -> Mask:
+def mask_of_box(box: Any, width: int, height: int) -> RunLengthMask:
     left, top, right, bottom = np.clip([box[0], box[1], box[0] + box[2], box[1] + box[3]], 0, (width, height) * 2)
     return coco_masks.frPyObjects([[left, top, right, top, right, bottom, left, bottom]], height, width)[0]
 
 
-def _from_run_lengths(segmentation: dict[str, Any], width: int, height: int) -> Mask | None:
+def _from_run_lengths(segmentation: dict[str, Any], width: int, height: int) -> RunLengthMask | None:
     counts, size = segmentation["counts"], [height, width]
     if isinstance(counts, str) and not re.fullmatch("[0-o]*[0-O]", counts):
         return None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from boxsieve.evaluation.answers import Answer
+from boxsieve.evaluation.answers import PhotoAnswer
 from boxsieve.evaluation.coco_figures import Figures, Row, class_figures, mean_figures, most_counted
 from boxsieve.evaluation.shapes import Boxes
 
@@ -25,7 +25,7 @@ class Score(NamedTuple):
         return mean_figures(each.figures for each in self.by_category.values())
 
 
-def score(shape: Boxes, answers: Sequence[Answer], categories: Mapping[int, int]) -> Score:
+def score(shape: Boxes, answers: Sequence[PhotoAnswer], categories: Mapping[int, int]) -> Score:
     """`categories` gives the category of each class id that has one."""
     # Equal scores rank in the order of their photos' ids, as in pycocotools.
     answers = sorted(answers, key=lambda answer: (isinstance(answer.photo.id, str), answer.photo.id))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_masks
 
-from boxsieve.evaluation.answers import Answer
-from boxsieve.evaluation.coco_figures import COCO_SIGMAS, Overlap, Row
+from boxsieve.evaluation.answers import PhotoAnswer
+from boxsieve.evaluation.coco_figures import COCO_SIGMAS, IouType, Row
 from boxsieve.evaluation.labels import Annotation
 from boxsieve.evaluation.masks import mask_of, mask_of_box
 
@@ -16,18 +16,18 @@ _BODY_SHARE_OF_BOX = 0.53  # what xtcocotools and Ultralytics take for the area 
 
 class Boxes:
     name = "boxes"
-    overlap: Overlap = "bbox"
+    overlap: IouType = "bbox"
     sigmas: Sequence[float] = ()
 
-    def labelled(self, annotation: Annotation, answer: Answer) -> Row | None:
+    def labelled(self, annotation: Annotation, answer: PhotoAnswer) -> Row | None:
         """Return None if the object is labelled without this shape."""
         return {"bbox": list(annotation.box), "area": _area(annotation, answer), "iscrowd": annotation.is_crowd}
 
-    def ignored(self, annotation: Annotation, answer: Answer) -> Row:
+    def ignored(self, annotation: Annotation, answer: PhotoAnswer) -> Row:
         """Return such an object as a crowd, on which a detection is neither right nor wrong."""
         return {"bbox": list(annotation.box), "area": 0, "iscrowd": True}
 
-    def detected(self, answer: Answer, row: int) -> Row:
+    def detected(self, answer: PhotoAnswer, row: int) -> Row:
         result = answer.result(row)
         return result | {"area": result["bbox"][2] * result["bbox"][3]}  # as `loadRes` does with a saved file
 
@@ -36,12 +36,12 @@ class Masks(Boxes):
     name = "masks"
     overlap = "segm"
 
-    def labelled(self, annotation: Annotation, answer: Answer) -> Row | None:
+    def labelled(self, annotation: Annotation, answer: PhotoAnswer) -> Row | None:
         if (mask := mask_of(annotation.segmentation, answer.found.width, answer.found.height)) is None:
             return None
         return {"segmentation": mask, "area": annotation.area or coco_masks.area(mask), "iscrowd": annotation.is_crowd}
 
-    def ignored(self, annotation: Annotation, answer: Answer) -> Row:
+    def ignored(self, annotation: Annotation, answer: PhotoAnswer) -> Row:
         mask = mask_of_box(annotation.box, answer.found.width, answer.found.height)
         return super().ignored(annotation, answer) | {"segmentation": mask}
 
@@ -51,10 +51,10 @@ class Corners(Masks):
 
     name = "corners"
 
-    def labelled(self, annotation: Annotation, answer: Answer) -> Row | None:
+    def labelled(self, annotation: Annotation, answer: PhotoAnswer) -> Row | None:
         return super().labelled(annotation, answer) if _is_quadrangle(annotation.segmentation) else None
 
-    def detected(self, answer: Answer, row: int) -> Row:
+    def detected(self, answer: PhotoAnswer, row: int) -> Row:
         result, size = answer.result(row), (answer.found.width, answer.found.height)
         mask = mask_of(result["corners"], *size) or mask_of_box((0, 0, 0, 0), *size)
         return {"score": result["score"], "segmentation": mask, "area": coco_masks.area(mask)}
@@ -69,7 +69,7 @@ class Keypoints(Boxes):
         self.points = points
         self.sigmas = sigmas or (COCO_SIGMAS if points == len(COCO_SIGMAS) else [1 / points] * points)
 
-    def labelled(self, annotation: Annotation, answer: Answer) -> Row | None:
+    def labelled(self, annotation: Annotation, answer: PhotoAnswer) -> Row | None:
         if (keypoints := annotation.keypoints) is None or len(keypoints) != self.points:
             return None
         return {
@@ -80,12 +80,12 @@ class Keypoints(Boxes):
             "num_keypoints": np.count_nonzero(keypoints[:, 2] > 0),
         }
 
-    def ignored(self, annotation: Annotation, answer: Answer) -> Row:
+    def ignored(self, annotation: Annotation, answer: PhotoAnswer) -> Row:
         unlabelled = {"keypoints": np.zeros(3 * self.points), "num_keypoints": 0, "iscrowd": annotation.is_crowd}
         return super().ignored(annotation, answer) | unlabelled  # as COCO has people too small to label
 
 
-def _area(annotation: Annotation, answer: Answer, share_of_box: float = 1) -> float:
+def _area(annotation: Annotation, answer: PhotoAnswer, share_of_box: float = 1) -> float:
     """COCO's is that of the mask. It sorts objects into sizes, and scales a keypoint's distance."""
     if annotation.area:
         return annotation.area

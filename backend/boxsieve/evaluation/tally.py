@@ -5,7 +5,7 @@ from pathlib import Path
 
 from boxsieve.client import Detections
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.evaluation.answers import Answer, save_results
+from boxsieve.evaluation.answers import PhotoAnswer, save_results
 from boxsieve.evaluation.classes import match_classes
 from boxsieve.evaluation.coco_figures import COCO_SIGMAS, mean_figures, most_counted
 from boxsieve.evaluation.labels import LabelledPhoto, Labels, counted, some_of
@@ -33,7 +33,7 @@ class Tally:
             raise BoxsieveError(
                 f"expected a sigma for each of the labels' {max(self._points)} keypoints, got {len(self._sigmas)}"
             )
-        self._answers: list[Answer] = []
+        self._answers: list[PhotoAnswer] = []
         self._failures: list[tuple[str, str]] = []
 
     def add(self, photo: LabelledPhoto, found: Detections | Exception) -> str | None:
@@ -42,7 +42,7 @@ class Tally:
         if error is not None:
             self._failures.append((str(photo.path), error))
         elif not isinstance(found, Exception):
-            self._answers.append(Answer(photo, photo.annotations_at(found.width, found.height), found))
+            self._answers.append(PhotoAnswer(photo, photo.annotations_at(found.width, found.height), found))
         return error
 
     def save(self, path: Path) -> None:

@@ -24,7 +24,7 @@ from boxsieve.launcher.readiness import wait_until_ready
 from boxsieve.launcher.repositories import Repositories
 from boxsieve.launcher.shipped import OPERATOR_MODELS
 from boxsieve.launcher.supervisor import Supervisor
-from boxsieve.launcher.triton_process import Launch, TritonProcess, ending
+from boxsieve.launcher.triton_process import TritonCommand, TritonProcess, ending
 
 LOOPBACK = "127.0.0.1"
 # Triton's own 64 MiB, since 25.06, is less than a request with the largest photo. This holds that photo in base64, or
@@ -169,13 +169,13 @@ class Server:
             # Given a name such as localhost, Triton reports that HTTP has started, but nobody can connect.
             self._host, self._ports[service] = holder.getsockname()[:2]
 
-    def _launch(self) -> Launch:
+    def _launch(self) -> TritonCommand:
         executable, environment = set_up_triton(self._scratch / "backends")
         environment |= self._environment
         newer = self._newer_arguments(accepted_options(Installation(executable, environment)))
         if not re.search("--model-control-mode[= ]explicit", " ".join(self._triton_arguments)):  # else not all load
             check_python_models(self._repositories.models, self._scratch / "backends")
-        return Launch(
+        return TritonCommand(
             command=[str(executable), *self._arguments(), *newer, *self._triton_arguments],  # the last one counts
             environment=environment,
             working_folder=self._scratch if _shadows_the_backend() else None,  # else paths in arguments may be relative

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.launcher.triton_process import Launch, TritonProcess, ending
+from boxsieve.launcher.triton_process import TritonCommand, TritonProcess, ending
 
 MOST_FAILED_STARTS = 5
 _PAUSE_SECONDS = 1  # after a failed start, and doubled after each: what Triton lacked may be on its way
@@ -19,7 +19,7 @@ class Supervisor:
     by itself, or has been given up on. `wait_until_ready` raises a `BoxsieveError` for a start that fails.
     """
 
-    def __init__(self, launch: Launch, wait_until_ready: Callable[[TritonProcess], None]) -> None:
+    def __init__(self, launch: TritonCommand, wait_until_ready: Callable[[TritonProcess], None]) -> None:
         self._launch, self._wait_until_ready = launch, wait_until_ready
         self.triton: TritonProcess | None = None
         self.ready: Future[None] = Future()

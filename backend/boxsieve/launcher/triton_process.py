@@ -21,7 +21,7 @@ _STACK_BYTES = 192 << 20
 _LAST_LINES_SECONDS = 5
 
 
-class Launch(NamedTuple):
+class TritonCommand(NamedTuple):
     """How Triton is started. It is the same at each start."""
 
     command: Sequence[str]
@@ -35,7 +35,7 @@ class Launch(NamedTuple):
 class TritonProcess(subprocess.Popen[bytes]):
     """It lives no longer than the thread that made it. A log that is shown is kept only while `is_loading`."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: TritonCommand) -> None:
         self._launch, self.is_loading, self._is_cleaned_up = launch, True, False
         with launch.log_file.open("ab") as log:
             self._log_start = log.tell()

@@ -15,7 +15,7 @@ Rounding = Literal["nearest", "torchvision", "detr", "yolos"]
 _YOLOS_PATCH = 16
 
 
-class Placement(NamedTuple):
+class CanvasPlacement(NamedTuple):
     """The part of the canvas that a photo covers."""
 
     left: int
@@ -80,19 +80,19 @@ class Canvas:
     def shape_at(self, width: int, height: int) -> tuple[int, int, int]:
         return (height, width, self.channels) if self.channels_last else (self.channels, height, width)
 
-    def size_around(self, placements: Sequence[Placement]) -> tuple[int, int]:
+    def size_around(self, placements: Sequence[CanvasPlacement]) -> tuple[int, int]:
         """Return the width and height of the tensor that holds a request's photos."""
         if self.resize != "fit":
             return self.width, self.height
         return max(each.left + each.width for each in placements), max(each.top + each.height for each in placements)
 
-    def place(self, width: int, height: int) -> Placement:
+    def place(self, width: int, height: int) -> CanvasPlacement:
         if self.resize == "stretch":
-            return Placement(0, 0, self.width, self.height)
+            return CanvasPlacement(0, 0, self.width, self.height)
         width, height = (max(side, 1) for side in self._scaled_size(width, height))
         if self.resize != "letterbox":
-            return Placement(0, 0, width, height)
-        return Placement((self.width - width) // 2, (self.height - height) // 2, width, height)
+            return CanvasPlacement(0, 0, width, height)
+        return CanvasPlacement((self.width - width) // 2, (self.height - height) // 2, width, height)
 
     def transform_to_photo(self, width: int, height: int) -> tuple[float, float, float, float]:
         """Return the scale (x, y) and offset (x, y) that take the network's boxes to a photo's pixels."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from boxsieve.steps.model_config import TensorConfig
-from boxsieve.steps.tensors import Tensor
+from boxsieve.steps.tensors import TensorSpec
 
 _TIES = [("DA", "A", "D"), ("KD", "C", "D"), ("DR", "R")]  # a product, and the sizes that it follows from
 
@@ -16,7 +16,7 @@ class SmallRequest(NamedTuple):
 
 
 def small_request(
-    tensors: Sequence[Tensor], declared: Mapping[str, TensorConfig], sample: Mapping[str, int]
+    tensors: Sequence[TensorSpec], declared: Mapping[str, TensorConfig], sample: Mapping[str, int]
 ) -> SmallRequest:
     """`sample` has the sizes for axes that the config leaves free."""
     if not any(-1 in declared[tensor.name].dims for tensor in tensors):

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from boxsieve.steps.canvas import Canvas, Placement
+from boxsieve.steps.canvas import Canvas, CanvasPlacement
 
 
 class _Frame(NamedTuple):
     """Sizes are width and height."""
 
     photo: tuple[int, int]
-    placement: Placement
+    placement: CanvasPlacement
     tensor: tuple[int, int]
 
 

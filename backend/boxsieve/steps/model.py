@@ -91,6 +91,6 @@ def _step_class(config: ModelConfig) -> Callable[[ModelConfig, Resources], Step]
             from boxsieve.steps.fused import FusedStep
 
             return lambda config, resources: FusedStep(config, resources, build_step)
-    from boxsieve.steps.operator_step import OperatorStep
+    from boxsieve.steps.operator_step import BatchedOperatorStep
 
-    return OperatorStep
+    return BatchedOperatorStep

@@ -9,13 +9,13 @@ import numpy as np
 
 from boxsieve.core.engine import Array
 from boxsieve.cuda.schedule import normalize_launch
-from boxsieve.steps.canvas import Canvas, Placement
+from boxsieve.steps.canvas import Canvas, CanvasPlacement
 from boxsieve.steps.instance_gpu import InstanceGpu
 
 
 class ScaledPhoto(NamedTuple):
     pixels: np.ndarray  # [height,width,4] uint8, in C order: red, green, blue and a spare byte
-    placement: Placement  # of that size, and within the canvas
+    placement: CanvasPlacement  # of that size, and within the canvas
 
 
 class Normalizer:

@@ -20,7 +20,7 @@ from boxsieve.steps.operator_settings import configured
 from boxsieve.steps.operator_thresholds import check_thresholds
 from boxsieve.steps.request_parameters import read_overrides
 from boxsieve.steps.step import Request
-from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, Tensor, inputs_of
+from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, TensorSpec, inputs_of
 
 _INPUT_TYPES = {FP32: "float32", FP16: "float16", "TYPE_FP64": "float64", INT32: "int32", "TYPE_INT64": "int64"}
 
@@ -201,7 +201,7 @@ class OperatorModel:
             if given.data_type not in _INPUT_TYPES:
                 raise ConfigError(f"input '{name}': expected one of {', '.join(_INPUT_TYPES)}, got {given.data_type}")
 
-    def _check_outputs(self, outputs: tuple[Tensor, ...]) -> None:
+    def _check_outputs(self, outputs: tuple[TensorSpec, ...]) -> None:
         _check_names("output", self._config.outputs, outputs)
         for tensor in outputs:
             given = self._config.outputs.get(tensor.name)
@@ -218,7 +218,7 @@ def _array(parameter: str, values: tuple[Any, ...]) -> np.ndarray:
     return np.array(values, np.float32)
 
 
-def _check_names(side: str, declared: Mapping[str, object], tensors: tuple[Tensor, ...]) -> None:
+def _check_names(side: str, declared: Mapping[str, object], tensors: tuple[TensorSpec, ...]) -> None:
     known = [tensor.name for tensor in tensors]
     for name in declared:
         if name not in known:

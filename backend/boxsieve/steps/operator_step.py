@@ -18,7 +18,7 @@ from boxsieve.steps.operator_model import OperatorModel
 from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order, together_or_apart
 
 
-class OperatorStep:
+class BatchedOperatorStep:
     """A request runs where its tensors are: on the instance's GPU if any is on a GPU, and else on the CPU."""
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:

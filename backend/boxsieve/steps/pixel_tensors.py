@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from boxsieve.core.errors import BadValueError
-from boxsieve.steps.canvas import Canvas, Placement
+from boxsieve.steps.canvas import Canvas, CanvasPlacement
 from boxsieve.steps.model_config import TensorConfig
 from boxsieve.steps.normalizer import ScaledPhoto
 
@@ -43,7 +43,9 @@ def from_tensors(pixels: np.ndarray, placements: np.ndarray, canvas: Canvas) -> 
                 "the photo was prepared for another canvas: give this model and the preprocessing "
                 "the same size, mean, std, pixel_range, pad_value and channel_order",
             )
-        photos.append(ScaledPhoto(np.ascontiguousarray(source[:height, :width]), Placement(left, top, width, height)))
+        photos.append(
+            ScaledPhoto(np.ascontiguousarray(source[:height, :width]), CanvasPlacement(left, top, width, height))
+        )
     return photos
 
 

@@ -9,10 +9,10 @@ from boxsieve.core.errors import BadValueError, BoxsieveError, ConfigError
 from boxsieve.cuda.device import Strided
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order, together_or_apart
-from boxsieve.tensorrt.loaded_plan import ALIGNMENT, Shape
+from boxsieve.tensorrt.loaded_plan import ALIGNMENT, BatchShape
 from boxsieve.tensorrt.recipes import PLAN_FILE
 
-Inputs = Mapping[str, Strided | np.ndarray]
+PlanInputs = Mapping[str, Strided | np.ndarray]
 
 
 class PlanStep:
@@ -34,7 +34,7 @@ class PlanStep:
             answers.update(zip(places, together_or_apart(self._run, [inputs[each] for each in places]), strict=True))
         return in_order(answers)
 
-    def _read(self, request: Request) -> Inputs:
+    def _read(self, request: Request) -> PlanInputs:
         inputs = {name: self._gpu.packed(request.tensors[name]) for name in self._plan.inputs}
         for name, (dtype, smallest, largest) in self._plan.inputs.items():
             shape, given = (_images(inputs), *inputs[name].shape[1:]), inputs[name]
@@ -47,9 +47,9 @@ class PlanStep:
                 )
         return inputs
 
-    def _executions(self, inputs: Mapping[int, Inputs]) -> Iterator[list[int]]:
+    def _executions(self, inputs: Mapping[int, PlanInputs]) -> Iterator[list[int]]:
         """Group requests of equal sizes, up to the largest batch."""
-        groups: dict[tuple[Shape, ...], list[int]] = {}
+        groups: dict[tuple[BatchShape, ...], list[int]] = {}
         for place, tensors in inputs.items():
             group = groups.setdefault(tuple(array.shape[1:] for array in tensors.values()), [])
             if group and sum(_images(inputs[each]) for each in (*group, place)) > self._max_batch_size:
@@ -58,7 +58,7 @@ class PlanStep:
             group.append(place)
         yield from groups.values()
 
-    def _run(self, batch: Sequence[Inputs]) -> list[Answer]:
+    def _run(self, batch: Sequence[PlanInputs]) -> list[Answer]:
         gpu, bounds = self._gpu, [0, *itertools.accumulate(map(_images, batch))]
         shapes = self._plan.set_input_shapes({name: (bounds[-1], *each.shape[1:]) for name, each in batch[0].items()})
         for name, shape in shapes.items():
@@ -89,7 +89,7 @@ class PlanStep:
                 )
 
 
-def _images(inputs: Inputs) -> int:
+def _images(inputs: PlanInputs) -> int:
     return next(iter(inputs.values())).shape[0]
 
 

@@ -10,7 +10,7 @@ FP32, FP16, INT32 = "TYPE_FP32", "TYPE_FP16", "TYPE_INT32"
 Keywords = Mapping[str, Any]  # all of an operator's keywords, defaults included
 
 
-class Tensor(NamedTuple):
+class TensorSpec(NamedTuple):
     name: str
     shape: tuple[int | str, ...]
     data_type: str = FP32
@@ -31,8 +31,8 @@ class Tensor(NamedTuple):
 
 
 class Served(NamedTuple):
-    inputs: tuple[Tensor, ...]
-    outputs: Callable[[Keywords], tuple[Tensor, ...]]
+    inputs: tuple[TensorSpec, ...]
+    outputs: Callable[[Keywords], tuple[TensorSpec, ...]]
     limit: str | None  # the keyword that bounds the output rows, and must be positive
     # Input sizes that suit the keywords, for the warm-up.
     sample: Callable[[Keywords], Mapping[str, int]] = lambda _: {}
@@ -40,22 +40,26 @@ class Served(NamedTuple):
 
 
 _Boxes = tuple[tuple[float, ...], ...]
-_TO_PHOTO = (Tensor("output_transform", (4,), optional=True), Tensor("output_size", (2,), optional=True))
-_RPN = (Tensor("scores", ("A", "H", "W")), Tensor("bbox_deltas", ("DA", "H", "W")))
+_TO_PHOTO = (TensorSpec("output_transform", (4,), optional=True), TensorSpec("output_size", (2,), optional=True))
+_RPN = (TensorSpec("scores", ("A", "H", "W")), TensorSpec("bbox_deltas", ("DA", "H", "W")))
 
 
-def _detections(rows: int | str, rotated: bool = False) -> tuple[Tensor, ...]:
+def _detections(rows: int | str, rotated: bool = False) -> tuple[TensorSpec, ...]:
     return (
-        Tensor("num_detections", (1,), INT32),
-        Tensor("detection_boxes", (rows, 5 if rotated else 4)),
-        Tensor("detection_scores", (rows,)),
-        Tensor("detection_classes", (rows,), INT32),
-        Tensor("detection_indices", (rows,), INT32),
+        TensorSpec("num_detections", (1,), INT32),
+        TensorSpec("detection_boxes", (rows, 5 if rotated else 4)),
+        TensorSpec("detection_scores", (rows,)),
+        TensorSpec("detection_classes", (rows,), INT32),
+        TensorSpec("detection_indices", (rows,), INT32),
     )
 
 
-def _proposals(rows: int, width: int | str = 4) -> tuple[Tensor, ...]:
-    return Tensor("rpn_rois", (rows, width)), Tensor("rpn_roi_probs", (rows, 1)), Tensor("rpn_rois_num", (1,), INT32)
+def _proposals(rows: int, width: int | str = 4) -> tuple[TensorSpec, ...]:
+    return (
+        TensorSpec("rpn_rois", (rows, width)),
+        TensorSpec("rpn_roi_probs", (rows, 1)),
+        TensorSpec("rpn_rois_num", (1,), INT32),
+    )
 
 
 def _classes(threshold: float | tuple[float, ...], at_least: int = 2) -> int:
@@ -87,9 +91,9 @@ SERVED = {
     "generate_proposals": Served(
         (
             *_RPN,
-            Tensor("im_shape", (2,)),
-            Tensor("anchors", ("H", "W", "A", 4), optional=True),
-            Tensor("variances", ("H", "W", "A", 4), optional=True),
+            TensorSpec("im_shape", (2,)),
+            TensorSpec("anchors", ("H", "W", "A", 4), optional=True),
+            TensorSpec("variances", ("H", "W", "A", 4), optional=True),
         ),
         lambda keywords: _proposals(keywords["post_nms_top_n"]),
         "post_nms_top_n",
@@ -97,7 +101,7 @@ SERVED = {
         {"anchors": _Boxes, "variances": tuple[float, float, float, float]},
     ),
     "generate_fpn_proposals": Served(
-        (*_RPN, Tensor("im_shape", (2,))),  # see `inputs_of` for the levels
+        (*_RPN, TensorSpec("im_shape", (2,))),  # see `inputs_of` for the levels
         lambda keywords: _proposals(keywords["post_nms_top_n"]),
         "post_nms_top_n",
         lambda keywords: {
@@ -108,86 +112,101 @@ SERVED = {
         {"anchors": tuple[_Boxes, ...]},
     ),
     "caffe2_generate_proposals": Served(
-        (*_RPN, Tensor("im_info", (3,)), Tensor("anchors", ("A", "D"), optional=True)),
+        (*_RPN, TensorSpec("im_info", (3,)), TensorSpec("anchors", ("A", "D"), optional=True)),
         lambda keywords: _proposals(keywords["post_nms_topN"], "D"),
         "post_nms_topN",
         lambda keywords: _rpn_sample(keywords.get("anchors"), may_be_rotated=True),
         {"anchors": _Boxes},
     ),
     "bbox_transform": Served(
-        (Tensor("rois", ("R", "D")), Tensor("deltas", ("R", "KD")), Tensor("im_info", (3,))),
-        lambda _: (Tensor("box_out", ("R", "KD")),),
+        (TensorSpec("rois", ("R", "D")), TensorSpec("deltas", ("R", "KD")), TensorSpec("im_info", (3,))),
+        lambda _: (TensorSpec("box_out", ("R", "KD")),),
         None,
         lambda keywords: dict.fromkeys(("D", "KD"), 5 if keywords["rotated"] else 4),
     ),
     "box_with_nms_limit": Served(
-        (Tensor("scores", ("R", "C")), Tensor("boxes", ("R", "KD")), Tensor("num_rois", (1,), INT32, True), *_TO_PHOTO),
+        (
+            TensorSpec("scores", ("R", "C")),
+            TensorSpec("boxes", ("R", "KD")),
+            TensorSpec("num_rois", (1,), INT32, True),
+            *_TO_PHOTO,
+        ),
         lambda keywords: _detections(keywords["detections_per_im"], keywords["rotated"]),
         "detections_per_im",
         _roi_head_sample,
     ),
     "efficient_nms": Served(
-        (Tensor("boxes", ("R", 4)), Tensor("scores", ("R", "C")), Tensor("anchors", ("R", 4), FP32, True), *_TO_PHOTO),
+        (
+            TensorSpec("boxes", ("R", 4)),
+            TensorSpec("scores", ("R", "C")),
+            TensorSpec("anchors", ("R", 4), FP32, True),
+            *_TO_PHOTO,
+        ),
         lambda keywords: _detections(keywords["max_output_boxes"]),
         "max_output_boxes",
         lambda keywords: {"C": _classes(keywords["score_threshold"], keywords["background_class"] + 1)},
     ),
     "yolo_nms": Served(
-        (Tensor("prediction", ("X", "Y")), *_TO_PHOTO),
+        (TensorSpec("prediction", ("X", "Y")), *_TO_PHOTO),
         lambda keywords: (
             *_detections(keywords["max_det"], keywords["rotated"]),
-            Tensor("detection_extras", (keywords["max_det"], "E")),
+            TensorSpec("detection_extras", (keywords["max_det"], "E")),
         ),
         "max_det",
         _yolo_sample,
     ),
     "retinanet_nms": Served(
-        (Tensor("scores", ("R",)), Tensor("boxes", ("DR",)), Tensor("classes", ("R",)), *_TO_PHOTO),
+        (TensorSpec("scores", ("R",)), TensorSpec("boxes", ("DR",)), TensorSpec("classes", ("R",)), *_TO_PHOTO),
         lambda keywords: _detections(keywords["detections_per_im"], keywords["rotated"]),
         "detections_per_im",
         lambda keywords: {"DR": 12 if keywords["rotated"] else 8},
     ),
     "get_valid_counts": Served(
-        (Tensor("data", ("R", "E")),),
+        (TensorSpec("data", ("R", "E")),),
         lambda _: (
-            Tensor("valid_count", (1,), INT32),
-            Tensor("out_tensor", ("R", "E")),
-            Tensor("out_indices", ("R",), INT32),
+            TensorSpec("valid_count", (1,), INT32),
+            TensorSpec("out_tensor", ("R", "E")),
+            TensorSpec("out_indices", ("R",), INT32),
         ),
         None,
         _tvm_sample,
     ),
     "tvm_nms": Served(
-        (Tensor("data", ("R", "E")), Tensor("valid_count", (1,), INT32), Tensor("indices", ("R",), INT32), *_TO_PHOTO),
+        (
+            TensorSpec("data", ("R", "E")),
+            TensorSpec("valid_count", (1,), INT32),
+            TensorSpec("indices", ("R",), INT32),
+            *_TO_PHOTO,
+        ),
         lambda keywords: _detections(keywords["max_output_size"]),
         "max_output_size",
         _tvm_sample,
     ),
     "tvm_all_class_nms": Served(
-        (Tensor("boxes", ("R", 4)), Tensor("scores", ("C", "R")), *_TO_PHOTO),
+        (TensorSpec("boxes", ("R", 4)), TensorSpec("scores", ("C", "R")), *_TO_PHOTO),
         lambda _: _detections("M"),
         "max_output_boxes_per_class",
     ),
     "onnx_nms": Served(
-        (Tensor("boxes", ("R", 4)), Tensor("scores", ("C", "R")), *_TO_PHOTO),
+        (TensorSpec("boxes", ("R", 4)), TensorSpec("scores", ("C", "R")), *_TO_PHOTO),
         lambda _: _detections("M"),
         "max_output_boxes_per_class",
     ),
     "combined_nms": Served(
-        (Tensor("boxes", ("R", "C", 4)), Tensor("scores", ("R", "C")), *_TO_PHOTO),
+        (TensorSpec("boxes", ("R", "C", 4)), TensorSpec("scores", ("R", "C")), *_TO_PHOTO),
         lambda keywords: _detections("M" if keywords["pad_per_class"] else keywords["max_total_size"]),
         "max_total_size",
     ),
 }
 
 
-def inputs_of(operator: str, keywords: Keywords) -> tuple[Tensor, ...]:
+def inputs_of(operator: str, keywords: Keywords) -> tuple[TensorSpec, ...]:
     """Return a model's inputs. Those of a feature pyramid are numbered from 0, one for each level's anchors."""
     inputs = SERVED[operator].inputs
     if operator != "generate_fpn_proposals":
         return inputs
     per_level = [
-        Tensor(f"{tensor.name}_{level}", tuple(f"{letter}_{level}" for letter in tensor.shape))
+        TensorSpec(f"{tensor.name}_{level}", tuple(f"{letter}_{level}" for letter in tensor.shape))
         for level in range(len(keywords["anchors"]))
         for tensor in _RPN
     ]

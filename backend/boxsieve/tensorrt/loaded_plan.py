@@ -5,14 +5,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-Shape = tuple[int, ...]  # with the batch axis
+BatchShape = tuple[int, ...]  # with the batch axis
 ALIGNMENT = 256  # bytes, of each address
 
 
 class PlanInput(NamedTuple):
     dtype: np.dtype
-    smallest: Shape
-    largest: Shape
+    smallest: BatchShape
+    largest: BatchShape
 
 
 class LoadedPlan(Protocol):
@@ -21,7 +21,7 @@ class LoadedPlan(Protocol):
     inputs: Mapping[str, PlanInput]
     outputs: Mapping[str, np.dtype]
 
-    def set_input_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
+    def set_input_shapes(self, shapes: Mapping[str, BatchShape]) -> Mapping[str, BatchShape]:
         """Choose the shapes of the next execution, each within its input's range, and return every output's."""
 
     def enqueue(self, addresses: Mapping[str, int], stream: int) -> None:

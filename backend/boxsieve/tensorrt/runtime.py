@@ -11,7 +11,7 @@ import numpy as np
 from boxsieve.core.errors import BadValueError, BoxsieveError
 from boxsieve.core.files import MARKER
 from boxsieve.tensorrt.library import import_tensorrt, name_and_version, started_logger
-from boxsieve.tensorrt.loaded_plan import LoadedPlan, PlanInput, Shape
+from boxsieve.tensorrt.loaded_plan import BatchShape, LoadedPlan, PlanInput
 
 
 def load_plan(path: Path) -> LoadedPlan:
@@ -62,7 +62,7 @@ class _TensorRtPlan:
         self.inputs: Mapping[str, PlanInput] = inputs
         self.outputs: Mapping[str, np.dtype] = outputs
 
-    def set_input_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
+    def set_input_shapes(self, shapes: Mapping[str, BatchShape]) -> Mapping[str, BatchShape]:
         accepted = all(self._context.set_input_shape(name, shape) for name, shape in shapes.items())
         try:
             if accepted and not self._context.infer_shapes():  # it returns the inputs that still lack a shape

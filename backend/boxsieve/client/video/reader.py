@@ -42,14 +42,14 @@ class Look(NamedTuple):
     color_trc: int
 
 
-class Frame(NamedTuple):
+class VideoFrame(NamedTuple):
     picture: Image.Image  # upright, in RGB
     time: Fraction  # in seconds from the first frame
     duration: Fraction
     look: Look
 
 
-class Clip:
+class VideoFile:
     """A local file's main video stream. Opening it, and `frames`, raise a `ValueError` that starts with its path."""
 
     def __init__(self, path: str) -> None:
@@ -82,7 +82,7 @@ class Clip:
         seconds = (self._container.duration or 0) / av.time_base
         return self._stream.frames or round(seconds / self._decoder.period) or None
 
-    def frames(self) -> Iterator[Frame]:
+    def frames(self) -> Iterator[VideoFrame]:
         reformatter, count, time, first_time = VideoReformatter(), 0, Fraction(0), None
         previous = None
         try:
@@ -95,7 +95,7 @@ class Clip:
                 rgb = reformatter.reformat(frame, format="rgb24", interpolation=EXACT_COLOURS, threads=1).planes[0]
                 picture = Image.frombytes("RGB", (rgb.width, rgb.height), memoryview(rgb), "raw", "RGB", rgb.line_size)
                 picture = picture if turn is None else picture.transpose(turn)
-                previous = Frame(picture, time, self._decoder.duration_of(frame), look)
+                previous = VideoFrame(picture, time, self._decoder.duration_of(frame), look)
                 yield previous
                 count += 1
         except (DamageError, av.FFmpegError) as error:

@@ -9,7 +9,7 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, VideoReformatter
 
-from boxsieve.client.video.reader import EXACT_COLOURS, Frame
+from boxsieve.client.video.reader import EXACT_COLOURS, VideoFrame
 
 _TICK = Fraction(1, 120_000)  # a whole number of them makes a frame at every usual rate, also 23.976 and 29.97
 _ENCODER_OPTIONS = {"preset": "veryfast", "crf": "20"}
@@ -34,7 +34,7 @@ class ClipWriter:
             if self._stream is not None:
                 self._encode(self._stream, None)
 
-    def write(self, frame: Frame) -> None:
+    def write(self, frame: VideoFrame) -> None:
         pixels = np.asarray(frame.picture)
         height, width, _ = pixels.shape
         if height % 2 or width % 2:  # 4:2:0 has no odd sizes, and scaling would blur
@@ -49,7 +49,7 @@ class ClipWriter:
         converted.time_base, self._durations[converted.pts] = _TICK, round(frame.duration / _TICK)
         self._encode(stream, converted)
 
-    def _start(self, frame: Frame, width: int, height: int) -> av.VideoStream:
+    def _start(self, frame: VideoFrame, width: int, height: int) -> av.VideoStream:
         # "file:" keeps a name with a colon from being taken for a URL.
         container = av.open(f"file:{self._path}", "w", "mp4", container_options={"movflags": "faststart"})
         self._container = self._cleanup.enter_context(container)

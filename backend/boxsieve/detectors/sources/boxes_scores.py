@@ -3,7 +3,7 @@
 import numpy as np
 
 from boxsieve.detectors.graphs import NodeList, Tensor
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, NEVER, Head, Layout, Outputs
+from boxsieve.detectors.sources.head import HEAD_OPTIONS, NEVER, Head, HeadLayout, Outputs
 from boxsieve.detectors.sources.onnx_file import original_name
 
 
@@ -78,7 +78,7 @@ def _class_scores(outputs: Outputs, nodes: NodeList, scores: str, classes: int) 
     return scores
 
 
-BOXES_SCORES = Layout(
+BOXES_SCORES = HeadLayout(
     "boxes [N,B,4] or [N,B,C,4], and scores [N,B,C] or [N,C,B], with --box-format",
     lambda outputs: bool(_pairs(outputs)),
     _read,

@@ -11,7 +11,7 @@ from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.class_names import class_count
 from boxsieve.detectors.graphs import NodeList, Tensor, opset_of
 from boxsieve.detectors.options import Options
-from boxsieve.detectors.pipeline import Claims, OperatorStep, Output, Pipeline, Target, detections_of, tensors_of
+from boxsieve.detectors.pipeline import Claims, ModelOutput, OperatorStep, Pipeline, Target, detections_of, tensors_of
 from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
 from boxsieve.detectors.sources.network import NETWORK, network_of
 from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name, read_model
@@ -92,7 +92,7 @@ class Outputs:
             raise self.misfit("its boxes look like fractions of the input: pass --box-units normalized or pixels")
 
 
-class Layout(NamedTuple):
+class HeadLayout(NamedTuple):
     """One value of `--layout`."""
 
     form: str  # its outputs, and what it must be told
@@ -123,10 +123,10 @@ def head_pipeline(file: OnnxFile, head: Head, target: Target) -> Pipeline:
     nms = OperatorStep("nms", head.operator, head.parameters, tensors_of(NETWORK, *head.inputs), head.input_dims)
     outputs = detections_of(nms)
     if head.has_extras:
-        outputs["detection_extras"] = Output(f"{nms.name}.detection_extras")
+        outputs["detection_extras"] = ModelOutput(f"{nms.name}.detection_extras")
     if clashes := sorted(outputs.keys() & carried.keys()):
         raise file.error(f"its output {clashes[0]!r} has the name of one that NMS adds: rename it")
-    outputs = {name: Output(f"{NETWORK}.{tensor}") for name, tensor in carried.items()} | outputs
+    outputs = {name: ModelOutput(f"{NETWORK}.{tensor}") for name, tensor in carried.items()} | outputs
     network = network_of(file.followed_by(head.nodes), [*head.inputs, *carried.values()], target)
     return Pipeline(
         file.canvas,

@@ -15,7 +15,7 @@ _YOLO_GREY = 114
 _INPUT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.UINT8)
 
 
-class Inputs(NamedTuple):
+class GraphInputs(NamedTuple):
     image: onnx.ValueInfoProto
     further: Sequence[Tensor]
     channel_axis: int  # of `shape`
@@ -34,13 +34,13 @@ class Inputs(NamedTuple):
         return self.shape[1:3] if self.channel_axis == 3 else self.shape[2:]
 
 
-def inputs_of(graph: onnx.GraphProto) -> Inputs:
+def inputs_of(graph: onnx.GraphProto) -> GraphInputs:
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [info for info in graph.input if info.name not in weights]
     others = [info for info in inputs if info.name not in FURTHER_INPUTS]
     for image in sorted(others, key=lambda info: -len(declared_shape(info))):
         if axis := _channel_axis(image):
-            return Inputs(image, [_further(info) for info in inputs if info.name != image.name], axis)
+            return GraphInputs(image, [_further(info) for info in inputs if info.name != image.name], axis)
     found = ", ".join(map(in_words, inputs))
     raise ValueError(
         f"expected one input, [N,3,H,W] or [N,H,W,3] of float32, float16 or uint8, or with one channel, got {found}"
@@ -79,7 +79,7 @@ def _further(info: onnx.ValueInfoProto) -> Tensor:
     return tensor
 
 
-def canvas_for(inputs: Inputs, options: Options, usual_size: tuple[int, int] | None) -> Canvas:
+def canvas_for(inputs: GraphInputs, options: Options, usual_size: tuple[int, int] | None) -> Canvas:
     dtype, further = Tensor.declared_by(inputs.image).dtype.name, {tensor.name for tensor in inputs.further}
     height, width = _size(inputs.size, options, usual_size)
     pixel_range = options.pixel_range or (255 if dtype == "uint8" else 1)

@@ -5,11 +5,11 @@ from types import ModuleType
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.pipeline import Pipeline, Target
 from boxsieve.detectors.sources import boxes_scores, rows, yolo, yolox
-from boxsieve.detectors.sources.head import Layout, Outputs, head_pipeline
+from boxsieve.detectors.sources.head import HeadLayout, Outputs, head_pipeline
 from boxsieve.detectors.sources.onnx_file import OnnxFile, original_name
 
 # By their `--layout`. Without that flag, the first that fits and needs none reads the file.
-LAYOUTS: dict[str, Layout] = {
+LAYOUTS: dict[str, HeadLayout] = {
     "boxes-scores": boxes_scores.BOXES_SCORES,
     "yolo": yolo.YOLO,
     "yolo-objectness": yolo.YOLO_OBJECTNESS,

@@ -12,8 +12,8 @@ from boxsieve.detectors.graphs import NodeList, Tensor, dependents, trace_back
 from boxsieve.detectors.pipeline import (
     DETECTIONS,
     GraphStep,
+    ModelOutput,
     OperatorStep,
-    Output,
     Pipeline,
     Target,
     detections_of,
@@ -22,7 +22,7 @@ from boxsieve.detectors.pipeline import (
 from boxsieve.detectors.sources import layouts
 from boxsieve.detectors.sources.network import NETWORK, graph_step, network_of
 from boxsieve.detectors.sources.nms_nodes import batched_nms, efficient_nms, onnx_nms
-from boxsieve.detectors.sources.nms_nodes.node import FP32, INT32, Replacement, Results, computed_from
+from boxsieve.detectors.sources.nms_nodes.node import FP32, INT32, Replacement, RestoredOutputs, computed_from
 from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name
 from boxsieve.steps.canvas_config import IMAGES
 
@@ -77,7 +77,7 @@ def _cut(new: Replacement, node_outputs: list[str], target: Target) -> Pipeline:
         steps,
         outputs=detections_of(nms),
         twin_inputs=file.twin_inputs,
-        twin_outputs={original_name(name): Output(sources[name]) for name in kept_outputs} or detections_of(nms),
+        twin_outputs={original_name(name): ModelOutput(sources[name]) for name in kept_outputs} or detections_of(nms),
         class_names=file.class_names(new.classes),
         max_batch_size=file.max_batch_size,
         notes=[*network.notes, *new.notes],
@@ -104,7 +104,7 @@ def _passing_on(file: OnnxFile, names: list[str]) -> tuple[OnnxFile, dict[str, T
 def _tail(
     file: OnnxFile,
     node_outputs: list[str],
-    results: Results,
+    results: RestoredOutputs,
     carried: dict[str, Tensor],
     outputs: list[str],
     network_samples: list[Samples],

@@ -6,7 +6,7 @@ import numpy as np
 
 from boxsieve.detectors.class_names import check_ids_are_places
 from boxsieve.detectors.graphs import NodeList
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, NEVER, Head, Layout, Outputs, with_opset
+from boxsieve.detectors.sources.head import HEAD_OPTIONS, NEVER, Head, HeadLayout, Outputs, with_opset
 
 _SCORE, _CLASS = 4, 5
 _DEFAULTS = {"default_score_threshold": 0.25, "iou_threshold": 0.45, "max_output_size": 300}  # as for a YOLO head
@@ -70,4 +70,6 @@ def add_row_numbers(nodes: NodeList, table: str) -> None:
     nodes.add("Expand", nodes.cast(numbers, np.int32), per_image, output="indices")
 
 
-ROWS = Layout("one output [N,B,6]   corners, score and class", _fits, _read, prepare=lambda file: with_opset(file, 11))
+ROWS = HeadLayout(
+    "one output [N,B,6]   corners, score and class", _fits, _read, prepare=lambda file: with_opset(file, 11)
+)

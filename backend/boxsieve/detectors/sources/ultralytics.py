@@ -7,7 +7,7 @@ import onnx
 
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.finish import with_corners, with_keypoints, with_masks
-from boxsieve.detectors.pipeline import Output, Pipeline, Target
+from boxsieve.detectors.pipeline import ModelOutput, Pipeline, Target
 from boxsieve.detectors.sources import layouts, nms_cut, ultralytics_nms, yolo
 from boxsieve.detectors.sources.head import Outputs, head_pipeline, with_opset
 from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
@@ -110,9 +110,9 @@ def _with_extras(detector: Pipeline, outputs: Outputs) -> Pipeline:
     file, extras = outputs.file, detector.outputs.get("detection_extras")
     stated = file.options.extra_channels
     match extras, file.hints.keypoint_shape, [tensor for tensor in outputs.tensors if len(tensor.dims) == 3]:
-        case Output(source), [int(points), 2 | 3 as values], _ if stated in (None, points * values):
+        case ModelOutput(source), [int(points), 2 | 3 as values], _ if stated in (None, points * values):
             return with_keypoints(detector, source, points, values, clip=True)
-        case Output(source), None, [prototypes] if stated in (None, prototypes.dims[0]):
+        case ModelOutput(source), None, [prototypes] if stated in (None, prototypes.dims[0]):
             # Its `predict` drops a detection whose mask is empty. All its heads have prototypes of this stride.
             drops = prototypes.dims[1] * STRIDE == file.canvas.height
             return with_masks(

@@ -21,7 +21,7 @@ _SPLITS_OR_PADS = ("Split", "Slice", "Concat", "Cast")
 _PROBE_BOX, _PROBE_AS_CORNERS = (32, 24, 48, 40), (8, 4, 56, 44)
 
 
-class _Rule(NamedTuple):
+class _Thresholds(NamedTuple):
     score_threshold: float
     iou_threshold: float
     agnostic: bool
@@ -66,12 +66,12 @@ def _head_before(file: OnnxFile, best_class: onnx.NodeProto) -> str:
     return node.input[0]
 
 
-def _rule(file: OnnxFile, best_class: onnx.NodeProto, oriented: bool) -> _Rule:
+def _rule(file: OnnxFile, best_class: onnx.NodeProto, oriented: bool) -> _Thresholds:
     """The metadata holds none of this."""
     scores, score_threshold = _first_test(file, "Greater", after=best_class.input)
     overlaps, iou_threshold = _first_test(file, "Greater" if oriented else "NonMaxSuppression", after=scores.output)
     agnostic = overlaps.input[0] not in dependents(file.graph, best_class.output)
-    return _Rule(score_threshold, iou_threshold, agnostic)
+    return _Thresholds(score_threshold, iou_threshold, agnostic)
 
 
 def _first_test(file: OnnxFile, op_type: str, after: Sequence[str]) -> tuple[onnx.NodeProto, float]:

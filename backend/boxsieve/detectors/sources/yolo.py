@@ -6,7 +6,7 @@ import numpy as np
 
 from boxsieve.detectors.graphs import NodeList, Tensor
 from boxsieve.detectors.sources import grids
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, Layout, Outputs
+from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, HeadLayout, Outputs
 from boxsieve.detectors.sources.onnx_file import original_name
 
 _ANCHORS_PER_CELL = 3  # in YOLOv3 to v7, which have objectness
@@ -128,7 +128,7 @@ def _ask_if_in_doubt(outputs: Outputs, table: Tensor, reading: _Reading, classes
         )
 
 
-YOLO = Layout(
+YOLO = HeadLayout(
     "one output [N,4+C+E,B] or [N,B,4+C+E]   C from --class-names or --num-classes, E from --extra-channels",
     _fits,
     _read,

@@ -6,7 +6,7 @@ import numpy as np
 
 from boxsieve.detectors.graphs import NodeList
 from boxsieve.detectors.sources import grids, yolo
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, Layout, Outputs, with_opset
+from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, HeadLayout, Outputs, with_opset
 from boxsieve.detectors.sources.onnx_file import OnnxFile
 
 _THRESHOLDS = {"conf_thres": 0.01, "iou_thres": 0.65}  # `test_conf` and `nmsthre` of its experiments
@@ -63,4 +63,4 @@ def _cells(outputs: Outputs, rows: int) -> np.ndarray:
     raise outputs.misfit(f"YOLOX at {height}x{width} has {len(options[0])} rows, for strides 8, 16 and 32, not {rows}")
 
 
-YOLOX = Layout("one output [N,B,5+C]   with grid offsets and log sizes", _fits, _read, prepare=_with_its_canvas)
+YOLOX = HeadLayout("one output [N,B,5+C]   with grid offsets and log sizes", _fits, _read, prepare=_with_its_canvas)

@@ -10,7 +10,7 @@ from boxsieve.client.detections import Detection
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.edits.order import with_edited_graphs
 from boxsieve.detectors.graphs import Tensor
-from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Kind, OperatorStep, Output, Pipeline, tensors_of
+from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Kind, ModelOutput, OperatorStep, Pipeline, tensors_of
 from boxsieve.detectors.trial.candidates import RAW_SCORES, Candidates, read_candidates
 from boxsieve.detectors.writers import fused
 from boxsieve.detectors.writers.files import write_models
@@ -45,7 +45,7 @@ class LocalModel:
             pipeline = pipeline._replace(steps=[_with_scores_output(network, pipeline.claims.raw_scores), *later])
         self._names = {source: source for source in self._watched.values()}
         self._names |= {output.source: name for name, output in pipeline.outputs.items()}
-        outputs = {name: pipeline.outputs.get(name, Output(source)) for source, name in self._names.items()}
+        outputs = {name: pipeline.outputs.get(name, ModelOutput(source)) for source, name in self._names.items()}
         pipeline = with_edited_graphs(pipeline._replace(outputs=outputs), "cpu")
 
         write_models(folder, pipeline, name, "cpu", fuse=True)

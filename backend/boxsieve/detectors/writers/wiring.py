@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from boxsieve.detectors.pipeline import PREPROCESS, FinishStep, Output, Pipeline, tensors_of
+from boxsieve.detectors.pipeline import PREPROCESS, FinishStep, ModelOutput, Pipeline, tensors_of
 from boxsieve.detectors.writers.step_configs import Config
 from boxsieve.steps import preprocess
 from boxsieve.steps.finish.base import SIZE, TRANSFORM
@@ -37,7 +37,7 @@ def _joined(
     models: Mapping[str, Config],
     wiring: Wiring,
     inputs: Mapping[str, str],
-    typed_outputs: Mapping[str, Output],
+    typed_outputs: Mapping[str, ModelOutput],
 ) -> Config:
     """Steps and tensors that lead to none of the outputs are left out."""
     outputs = {public: output.source for public, output in typed_outputs.items()}

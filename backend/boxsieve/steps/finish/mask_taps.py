@@ -13,11 +13,11 @@ STRIDE = 4  # the most that logits are enlarged
 # `until` is the next pixel that has another `first` cell. `cuda/kernels/mask_edges.cu` has the same record.
 TAPS = np.dtype([("first", "i4"), ("until", "i4"), ("weights", "f4", 3)])
 
-Pair = tuple[float, float]  # x and y
+Point = tuple[float, float]  # x and y
 
 
 @functools.lru_cache(maxsize=8)
-def photo_taps(size: tuple[int, int], start: Pair, length: Pair, cells: tuple[int, int]) -> list[np.ndarray]:
+def photo_taps(size: tuple[int, int], start: Point, length: Point, cells: tuple[int, int]) -> list[np.ndarray]:
     """Return the columns' taps and the rows'. `start` and `length` place the photo, in fractions of the canvas."""
     windows = []
     for first, extent, whole in zip(start, length, (STRIDE * count for count in cells), strict=True):

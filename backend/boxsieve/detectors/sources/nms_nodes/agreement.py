@@ -6,7 +6,7 @@ import numpy as np
 
 from boxsieve.detectors.sources.nms_nodes.node import Replacement
 from boxsieve.detectors.sources.nms_nodes.overlap import Overlap
-from boxsieve.detectors.sources.nms_nodes.report import Report, precision
+from boxsieve.detectors.sources.nms_nodes.report import NodeReport, precision
 from boxsieve.detectors.sources.nms_nodes.rig import NotUnderstoodError, Rig
 from boxsieve.detectors.sources.onnx_file import Samples
 from boxsieve.ops import OPERATORS
@@ -18,7 +18,7 @@ _IOU_SLACK = 0.003  # boxes that were moved apart by label have lost digits
 
 
 def check_agreement(
-    rig: Rig, report: Report, overlap: Overlap, new: Replacement, threshold: float | None, labels: int, limit: int
+    rig: Rig, report: NodeReport, overlap: Overlap, new: Replacement, threshold: float | None, labels: int, limit: int
 ) -> None:
     """Try overlapping boxes of every class, within and beyond the canvas, with scores down to the threshold."""
     served = dataclasses.replace(rig.file, model=new.file.model)
@@ -55,7 +55,7 @@ def _detections(new: Replacement, inputs: Samples, overrides: Overrides) -> np.n
     return rows[: result.num_detections[0, 0]]
 
 
-def _check_photo_sizes(rig: Rig, report: Report, feeds: Samples, picked: np.ndarray, scores: np.ndarray) -> None:
+def _check_photo_sizes(rig: Rig, report: NodeReport, feeds: Samples, picked: np.ndarray, scores: np.ndarray) -> None:
     """Where the graph takes its boxes to the photo after the node, the server does that in its place."""
     if not rig.file.further_inputs:
         return

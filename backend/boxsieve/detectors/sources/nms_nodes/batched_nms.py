@@ -13,7 +13,7 @@ from boxsieve.detectors.sources.nms_nodes.node import (
     LARGEST_FRACTION,
     NODE_OPTIONS,
     Replacement,
-    Results,
+    RestoredOutputs,
     as_written,
     in_other_order,
     output_types,
@@ -117,7 +117,9 @@ def _best_of_each_class(nodes: NodeList, scores: str, top_k: int) -> str:
     return nodes.add("ScatterElements", zeros, "cut/best_rows", "cut/best", axis=1)
 
 
-def _results(file: OnnxFile, node: onnx.NodeProto, limit: int, floats: np.dtype, boxes_per_class: int) -> Results:
+def _results(
+    file: OnnxFile, node: onnx.NodeProto, limit: int, floats: np.dtype, boxes_per_class: int
+) -> RestoredOutputs:
     """`dets` [N,K,5], then labels and box indices, which are -1 past the last detection."""
     nodes = NodeList("restore")
     scores = nodes.add("Reshape", "detection_scores", nodes.integers([0, 0, 1]))
@@ -128,4 +130,4 @@ def _results(file: OnnxFile, node: onnx.NodeProto, limit: int, floats: np.dtype,
     values = dets, labels, nodes.add("Add", "detection_indices", first_of_class)
     for (name, dtype), value in zip(output_types(file, node, (floats, INT32, INT32)).items(), values, strict=False):
         nodes.cast(value, dtype, output=name)
-    return Results(nodes, limit)
+    return RestoredOutputs(nodes, limit)

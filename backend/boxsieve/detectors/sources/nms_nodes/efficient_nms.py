@@ -13,7 +13,7 @@ from boxsieve.detectors.sources.nms_nodes.node import (
     LARGEST_FRACTION,
     NODE_OPTIONS,
     Replacement,
-    Results,
+    RestoredOutputs,
     as_written,
     in_other_order,
     may_change,
@@ -59,7 +59,7 @@ def replacement(file: OnnxFile, node: onnx.NodeProto, _: Target) -> Replacement:
     )
 
 
-def _results(file: OnnxFile, node: onnx.NodeProto, limit: int, floats: np.dtype) -> Results:
+def _results(file: OnnxFile, node: onnx.NodeProto, limit: int, floats: np.dtype) -> RestoredOutputs:
     nodes, unchanged = NodeList("restore"), {}
     types = output_types(file, node, (INT32, floats, floats, INT32))
     for (name, dtype), served, own in zip(types.items(), DETECTIONS, (INT32, FP32, FP32, INT32), strict=False):
@@ -67,7 +67,7 @@ def _results(file: OnnxFile, node: onnx.NodeProto, limit: int, floats: np.dtype)
         nodes.cast(value, dtype, output=name)
         if (value, dtype) == (served, own):
             unchanged[name] = served
-    return Results(nodes, limit, unchanged)
+    return RestoredOutputs(nodes, limit, unchanged)
 
 
 def _doubts_about_units(file: OnnxFile, boxes_output: str, boxes_and_anchors: list[np.ndarray]) -> list[str]:

@@ -18,7 +18,7 @@ KEEP_VALUES = frozenset({"Cast", "Concat", "Flatten", "Identity", "Reshape", "Sh
 LARGEST_FRACTION = 2  # normalised boxes reach somewhat beyond the image
 
 
-class Results(NamedTuple):
+class RestoredOutputs(NamedTuple):
     """How the rest of the graph gets the node's outputs back."""
 
     nodes: NodeList  # from the operator's detections to those outputs
@@ -35,7 +35,7 @@ class Replacement(NamedTuple):
     parameters: Mapping[str, Any]
     classes: int
     input_dims: Mapping[str, Sequence[int]] | None = None
-    results: Results | None = None  # without them, the operator replaces the rest of the graph too
+    results: RestoredOutputs | None = None  # without them, the operator replaces the rest of the graph too
     notes: Sequence[str] = ()
 
 

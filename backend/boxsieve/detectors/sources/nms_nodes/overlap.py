@@ -7,7 +7,7 @@ import onnx
 
 from boxsieve.detectors.graphs import attributes_of
 from boxsieve.detectors.sources.nms_nodes.node import SWAPPED_AXES
-from boxsieve.detectors.sources.nms_nodes.report import Report, linear_map, precision
+from boxsieve.detectors.sources.nms_nodes.report import NodeReport, linear_map, precision
 from boxsieve.detectors.sources.nms_nodes.rig import NotUnderstoodError, Rig
 
 _TO_CORNERS = {
@@ -25,7 +25,7 @@ class Overlap(NamedTuple):
     labels_apart: bool  # they are moved apart by label, as in YOLOv7
 
 
-def read_overlap(rig: Rig, node: onnx.NodeProto, boxes: str, report: Report) -> Overlap:
+def read_overlap(rig: Rig, node: onnx.NodeProto, boxes: str, report: NodeReport) -> Overlap:
     """A scale or a shift of an axis changes no IoU, so the operator may compare the returned boxes."""
     tries = [rig.feeds(*_NO_PAIRS) for _ in range(-(-_ROWS_TO_FIT // rig.rows))]
     runs = [rig.run(feeds, [boxes, rig.boxes]) for feeds in tries]

@@ -16,7 +16,7 @@ _LONGEST_TRY = 5000
 _COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 
 
-class Column(NamedTuple):
+class ReportColumn(NamedTuple):
     output: str
     is_padded: bool  # it has a row for each image, and does not list all images' detections together
     place: int
@@ -26,12 +26,12 @@ class Column(NamedTuple):
         return _table(outputs[self.output], self.is_padded)[:, self.place].astype(np.float64)
 
 
-class Report(NamedTuple):
+class NodeReport(NamedTuple):
     """Where the outputs hold a detection's values."""
 
-    score: Column
-    box: Sequence[Column]
-    label: Column | None
+    score: ReportColumn
+    box: Sequence[ReportColumn]
+    label: ReportColumn | None
     label_shift: int  # is added to the class
     box_map: np.ndarray  # [5,4]: from a candidate's box and a 1 to those columns
     gives_rows: bool  # with which a client can look a detection up in other outputs
@@ -45,9 +45,9 @@ class Report(NamedTuple):
         return table[np.argsort(-found[rows])]
 
 
-def read_report(rig: Rig, boxes: str, labels: int) -> Report:
+def read_report(rig: Rig, boxes: str, labels: int) -> NodeReport:
     """`boxes` [N,R,4] is the tensor that the outputs' boxes come from, and `labels` the number of classes."""
-    columns, score, seen, known = list[Column](), None, list[np.ndarray](), list[np.ndarray]()
+    columns, score, seen, known = list[ReportColumn](), None, list[np.ndarray](), list[np.ndarray]()
     while sum(map(len, seen)) < _ROWS_TO_FIT:
         pairs, scores = rig.candidates(7 if rig.images == 8 else 8, range(rig.classes))
         feeds = rig.feeds(pairs, scores, labels)
@@ -81,10 +81,10 @@ def read_report(rig: Rig, boxes: str, labels: int) -> Report:
     if box_map is None:
         raise NotUnderstoodError("changes the boxes after the node by more than a scale and a shift")
     gives_rows = any(np.array_equal(x, places) for x in values.values())
-    return Report(score, rest, label, int(shifts[label]) if label else 0, box_map, gives_rows)
+    return NodeReport(score, rest, label, int(shifts[label]) if label else 0, box_map, gives_rows)
 
 
-def read_limit(rig: Rig, report: Report, per_class: int) -> tuple[int | None, bool]:
+def read_limit(rig: Rig, report: NodeReport, per_class: int) -> tuple[int | None, bool]:
     """Return the most detections that an image gets, if the graph limits them, and whether those are the best."""
     each = max(min(per_class, rig.rows, _LONGEST_TRY // rig.classes + 1), 1)
     pairs = np.argwhere(np.ones((rig.classes, each), bool))
@@ -116,17 +116,17 @@ def _table(value: np.ndarray, is_padded: bool) -> np.ndarray:
     return value.reshape(len(value), math.prod(value.shape[1:]))
 
 
-def _columns(rig: Rig, outputs: Samples) -> list[Column]:
+def _columns(rig: Rig, outputs: Samples) -> list[ReportColumn]:
     """Counts have one row, and are left out."""
     columns = []
     for name in rig.outputs:
         is_padded = outputs[name].shape[:1] == (rig.images,)
         rows, width = _table(outputs[name], is_padded).shape
-        columns += [Column(name, is_padded, place) for place in range(width) if rows > 1]
+        columns += [ReportColumn(name, is_padded, place) for place in range(width) if rows > 1]
     return columns
 
 
-def _refuse_filters(rig: Rig, columns: Sequence[Column]) -> None:
+def _refuse_filters(rig: Rig, columns: Sequence[ReportColumn]) -> None:
     """No number of tries would find a threshold that only few detections miss."""
     graph = rig.file.graph
     nodes, _ = trace_back(graph, [each.output for each in columns], {rig.selected, *rig.roots})
