@@ -33,7 +33,7 @@ def equal(rows: int, _: int) -> np.ndarray:
 
 
 def nested(rows: int, limit: int) -> np.ndarray:
-    """Nearly `limit` boxes survive around one centre. The rest meet them all before the one that suppresses them."""
+    """Nearly `limit` boxes survive around one centre. The rest are tested against all before one suppresses them."""
     half_side = np.full(rows, 100.0)
     half_side[: limit - 1] *= 1.001 ** np.arange(min(rows, limit - 1))
     return np.stack([-half_side, -half_side, half_side, half_side], -1)

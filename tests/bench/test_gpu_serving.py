@@ -19,7 +19,7 @@ def refused(*_):
     raise RuntimeError("no handle")
 
 
-def test_both_forms_and_the_twin_are_measured_and_the_runtime_is_named(tmp_path, monkeypatch, capsys):
+def test_both_forms_and_the_tensor_model_are_measured_and_the_runtime_is_named(tmp_path, monkeypatch, capsys):
     rig = EMULATED_RIG._replace(transports={**EMULATED_RIG.transports, gpu_rig.CUDA_MEMORY: refused})
     monkeypatch.setattr(gpu_rig, "this_machine", lambda: rig)
     monkeypatch.setattr(gpu_serving, "_TURNS_PER_ROUND", 1)

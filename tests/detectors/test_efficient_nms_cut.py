@@ -104,7 +104,7 @@ def test_detect_returns_the_eager_models_detections_in_the_photos_pixels(server,
     assert_same_detections(actual, (boxes, dets[real, 4], labels[real]))
 
 
-def test_the_twin_keeps_the_graphs_tensors(client):
+def test_the_tensor_model_keeps_the_graphs_tensors(client):
     metadata = client.get_model_metadata("wrapped_tensor")
     dets, labels = WRAPPED(PIXELS)
 
@@ -163,10 +163,10 @@ def test_each_graph_exports_for_tensorrt_without_the_plugin(folder, name, tmp_pa
 def test_a_graph_of_the_newer_exporter_is_cut_too(tmp_path):
     path = save(WRAPPED, tmp_path / "new.onnx", ["dets", "labels"], dynamo=True)
 
-    twin = read_configs(export(path, tmp_path / "models"))["new_tensor"]
+    tensor_model = read_configs(export(path, tmp_path / "models"))["new_tensor"]
 
-    assert twin.max_batch_size == 8
-    assert [(each.name, each.dims) for each in twin.output] == [("dets", [LIMIT, 5]), ("labels", [LIMIT])]
+    assert tensor_model.max_batch_size == 8
+    assert [(each.name, each.dims) for each in tensor_model.output] == [("dets", [LIMIT, 5]), ("labels", [LIMIT])]
 
 
 def test_a_half_precision_graph_keeps_its_types(tmp_path):
@@ -174,9 +174,9 @@ def test_a_half_precision_graph_keeps_its_types(tmp_path):
     path = save(model, tmp_path / "half.onnx", ["b", "s"], example=PIXELS.half())
     add_plugin_node(path, outputs=PLUGIN_OUTPUTS | {"boxes": np.float16, "scores": np.float16}, **ATTRIBUTES)
 
-    twin = read_configs(export(path, tmp_path / "models"))["half_tensor"]
+    tensor_model = read_configs(export(path, tmp_path / "models"))["half_tensor"]
 
-    types = [DataType.Name(each.data_type) for each in (*twin.input, *twin.output)]
+    types = [DataType.Name(each.data_type) for each in (*tensor_model.input, *tensor_model.output)]
     assert types == ["TYPE_FP16", "TYPE_INT32", "TYPE_FP16", "TYPE_FP16", "TYPE_INT32"]
 
 

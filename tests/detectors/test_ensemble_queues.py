@@ -58,7 +58,7 @@ def queues_and_shares(configs):
 def test_a_tensor_counts_in_every_queue_until_its_last_reader():
     wiring = [("first", [], ["far", "near"]), ("second", ["near"], ["small"]), ("third", ["far", "small"], ["result"])]
     steps = [step("first", far=7, near=1), step("second", None, small=1), step("third", result=2)]
-    configs = [ensemble("whole", *wiring), ensemble("twin", *wiring[1:]), *steps]
+    configs = [ensemble("whole", *wiring), ensemble("tensor", *wiring[1:]), *steps]
     before, running = copy.deepcopy(configs), INSTANCES * 8
 
     fitted = fit_cuda_pool(configs)

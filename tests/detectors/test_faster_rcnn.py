@@ -82,7 +82,7 @@ def test_a_batch_of_different_photos_gives_torchvisions_detections(model, client
         assert_same_detections(detections_of(answer, row), expected, box_tolerance=0.05)
 
 
-def test_the_twin_takes_tensors_and_request_parameters_reach_only_the_last_step(model, client, monkeypatch):
+def test_the_tensor_model_takes_tensors_and_request_parameters_reach_only_the_last_step(model, client, monkeypatch):
     image = photo("astronaut", WIDTH, HEIGHT)
     canvas = model.transform.normalize(torch.from_numpy(channels_first(image)))[None]
     for name, value in {"score_thresh": 0.3, "nms_thresh": 0.25, "detections_per_img": 30}.items():

@@ -39,7 +39,7 @@ def client(folder):
         yield client
 
 
-def test_the_twin_keeps_the_free_sizes_and_photos_still_work(client):
+def test_the_tensor_model_keeps_the_free_sizes_and_photos_still_work(client):
     metadata = client.get_model_metadata("cut_tensor")
 
     assert [(each.name, each.shape) for each in (*metadata.inputs, *metadata.outputs)] == [
@@ -51,7 +51,7 @@ def test_the_twin_keeps_the_free_sizes_and_photos_still_work(client):
 
 
 @pytest.mark.parametrize("size", [(32, 48), (16, 24), (80, 40)])
-def test_the_twin_answers_as_the_graph_does_at_any_size(client, size):
+def test_the_tensor_model_answers_as_the_graph_does_at_any_size(client, size):
     pixels = torch.randn(2, 3, *size, generator=torch.Generator().manual_seed(0))
 
     cut, raw = (client.ask(f"{name}_tensor", {"pixels": pixels.numpy()}) for name in ("cut", "raw"))

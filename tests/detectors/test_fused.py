@@ -70,7 +70,7 @@ def client(server):
         yield client
 
 
-def twin_request(client, model):
+def tensor_model_request(client, model):
     tensors = {}
     for each in client.get_model_metadata(model).inputs:
         values = np.random.default_rng(0).random([2, *(40 if size == -1 else size for size in each.shape[1:])])
@@ -80,7 +80,7 @@ def twin_request(client, model):
 
 
 def requests_for(client, detector):
-    return {"": as_request(*PHOTOS), "_tensor": twin_request(client, f"{detector}_tensor")}
+    return {"": as_request(*PHOTOS), "_tensor": tensor_model_request(client, f"{detector}_tensor")}
 
 
 def assert_close(answer, expected):

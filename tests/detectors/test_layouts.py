@@ -140,10 +140,10 @@ def test_metadata_gives_the_size_and_the_class_names(tmp_path):
 
     configs = read_configs(export(path, tmp_path / "models"))
 
-    twin = configs["my_model__1__tensor"]
+    tensor_model = configs["my_model__1__tensor"]
     assert configs["my_model__1__preprocess"].output[0].dims == [3, 48, 64]
-    assert twin.input[0].dims == [3, -1, -1]
-    assert json.loads(parameters_of(twin)["class_names"]) == ['"{x}"', "it's", "Käfer"]
+    assert tensor_model.input[0].dims == [3, -1, -1]
+    assert json.loads(parameters_of(tensor_model)["class_names"]) == ['"{x}"', "it's", "Käfer"]
 
 
 def test_a_batch_axis_that_only_looks_dynamic_is_taken_as_one(tmp_path, capsys):

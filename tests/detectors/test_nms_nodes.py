@@ -175,7 +175,7 @@ def by_the_plugins_rule(image, topk=5000, background=-1):
 
 
 @pytest.mark.parametrize("settings", [{}, {"topk": 5, "background": 1}])
-def test_trt_batched_nms_follows_the_plugins_rule_and_the_twin_keeps_its_outputs(settings, gpu, tmp_path):
+def test_trt_batched_nms_follows_the_plugins_rule_and_the_tensor_model_keeps_its_outputs(settings, gpu, tmp_path):
     path = save_with_inputs(
         partial(mmdeploy, **settings), tmp_path / "mm.onnx", ONE, ["dets", "labels", "rows"], opset=11
     )

@@ -104,7 +104,7 @@ def decode(outputs):
     assert classes.tolist() == [1, 1, 1]
 
 
-def test_the_twin_takes_only_the_size_that_the_head_was_written_for(tmp_path):
+def test_the_tensor_model_takes_only_the_size_that_the_head_was_written_for(tmp_path):
     graph = save_any_size(AnySize(lambda boxes, scores, _: (boxes / 64, scores)), tmp_path / "own.onnx", ["b", "s"])
     (head := tmp_path / "head.py").write_text("def decode(x): return {'boxes': 64 * x['b'], 'scores': x['s']}")
 

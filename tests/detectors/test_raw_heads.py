@@ -75,10 +75,10 @@ def test_mask_channels_travel_with_their_box_and_never_become_classes(client):
     boxes, scores, classes = best_class_nms(prediction.T[:, :4], prediction.T[:, 4:7], 0.6, 0.7)
 
     answer = client.ask("seg", as_request(encode(PHOTO)))
-    twin_answer = client.ask("seg_tensor", {"pixels": pixels.numpy()})
+    tensor_model_answer = client.ask("seg_tensor", {"pixels": pixels.numpy()})
 
     assert_same_detections(detections_of(answer), (2 * boxes.clamp(min=0).minimum(CANVAS_SIZE), scores, classes))
-    assert_same_detections(detections_of(twin_answer), (boxes, scores, classes))
+    assert_same_detections(detections_of(tensor_model_answer), (boxes, scores, classes))
     rows = answer["detection_indices"][0, : len(scores)]
     np.testing.assert_allclose(answer["detection_extras"][0, : len(scores)], prediction.numpy().T[rows, 7:], atol=1e-4)
     np.testing.assert_allclose(answer["protos"], prototypes, atol=1e-4)

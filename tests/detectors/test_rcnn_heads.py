@@ -175,7 +175,7 @@ def test_the_heads_plan_builds(name, precision, exporter):
     check_plan(out, head)
 
 
-def test_the_twin_gives_each_mask_within_its_box(models, client):
+def test_the_tensor_model_gives_each_mask_within_its_box(models, client):
     model, image = models["masks"], photo("astronaut", *CANVAS[::-1])
     canvas = model.transform.normalize(torch.from_numpy(channels_first(image)))[None]
     with pytest.MonkeyPatch.context() as patch:

@@ -62,7 +62,7 @@ def test_every_form_and_target_gives_the_ensembles_answer(name, output, flags, f
 def test_a_tensor_model_gives_keypoints_on_the_canvas_and_no_masks(files):
     pixels = {"pixels": np.random.default_rng(0).random((1, 3, 64, 96), np.float32)}
     pose, seg = (
-        EmulatedServer(export(path, path.with_suffix(".twin"), *FLAGS)).ask(f"{name}_tensor", pixels)
+        EmulatedServer(export(path, path.with_suffix(".tensor"), *FLAGS)).ask(f"{name}_tensor", pixels)
         for name, path in files.items()
     )
 

@@ -55,8 +55,8 @@ def _rotated_ious(device, first, second):
 # Each makes the second box of a pair from the first.
 PAIRS = {
     "nearby": lambda rng, boxes: boxes + rng.normal(0, [8, 8, 1, 1, 60], boxes.shape),
-    "twins": lambda rng, boxes: boxes,
-    "almost_twins": lambda rng, boxes: boxes + rng.normal(0, 1e-4, boxes.shape),
+    "duplicates": lambda rng, boxes: boxes,
+    "almost_duplicates": lambda rng, boxes: boxes + rng.normal(0, 1e-4, boxes.shape),
     "parallel": lambda rng, boxes: boxes + rng.normal(0, [8, 8, 0, 0, 0], boxes.shape),
     "sharing_edges": lambda rng, boxes: boxes * [1, 1, 0.5, 1, 1],
     "inside": lambda rng, boxes: boxes * [1, 1, 0.1, 0.1, -1],

@@ -73,7 +73,7 @@ def test_float64_is_computed_in_float32(device, name):
 def test_retinanet_turns_each_box_by_its_own_angle(device, second, count):
     arrays = np.float32([[0.9, 0.8]]), np.float32([[0, 0, 40, 4, 0, 1, 0, 0, 40, 4, *second]]), np.zeros((1, 2), "f4")
     found = device.run(padded.retinanet_nms, *arrays, nms_thresh=0.9999, detections_per_im=2, rotated=True)
-    assert found.num_detections.item() == count  # twins have IoU 1: no corner is nudged
+    assert found.num_detections.item() == count  # duplicates have IoU 1: no corner is nudged
 
 
 def _tvm(device, rows, **options):

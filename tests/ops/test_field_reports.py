@@ -79,7 +79,7 @@ def test_a_huge_size_delta_gives_a_finite_clipped_box(device):
 @pytest.mark.parametrize(
     ("boxes", "iou"), [([[500, 400, 120, 30, 37]] * 2, 1.0), ([[0, 0, 10, 10, 0], [0, 0, 10, 10, 45]], 0.70711)]
 )
-def test_rotated_iou_of_twins(device, boxes, iou):
+def test_rotated_iou_of_duplicates(device, boxes, iou):
     for threshold, kept in ((iou - 1e-5, [0]), (iou + 1e-5, [0, 1])):
         arguments = np.float32(boxes), np.float32([0.9, 0.8]), threshold
         assert device.run(boxsieve.nms_rotated, *arguments, unit="degrees", clockwise=False).tolist() == kept

@@ -147,7 +147,7 @@ def test_requests_that_wait_too_long_are_shed(server, client, repository, load):
 
 
 def test_two_instances_share_the_load_and_the_metrics(server, client, load):
-    model = load(operator_config("twins", "efficient_nms", instances=2))
+    model = load(operator_config("pair", "efficient_nms", instances=2))
     answers = [client.send(model, ONE_BOX) for _ in range(50)]
     assert all(answer.result()["num_detections"] == 1 for answer in answers)
     wait_for(lambda: metric(server.metrics_url, "boxsieve_images_total", model) == 50)

@@ -181,7 +181,7 @@ def test_every_operator_stops_at_its_time_limit(model):
 
 @pytest.mark.parametrize("soft", [False, True])
 def test_a_request_that_runs_out_of_time_midway_is_refused_alone(soft):
-    """Boxes around one centre all meet each other, and with areas that are denormal that takes minutes."""
+    """Boxes around one centre are all compared, and with areas that are denormal that takes minutes."""
     parameters = {"soft_nms_enabled": soft, "nms": 1.0, "detections_per_im": 200_000, "legacy_plus_one": False}
     limits = {"limit_comparisons": 10**15, "limit_seconds": 0.2}
     config, totals = config_of("box_with_nms_limit", parameters | limits | {"cls_agnostic_bbox_reg": True}), Totals()

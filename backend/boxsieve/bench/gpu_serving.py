@@ -32,7 +32,7 @@ from boxsieve.steps.instance_gpu import InstanceGpu
 from boxsieve.tensorrt.recipes import GRAPH_FILE, PLAN_FILE
 
 NETWORK_ALONE = "the network alone"
-_TWIN = f"{FUSED}_tensor"
+_TENSOR_MODEL = f"{FUSED}_tensor"
 _TURNS_PER_ROUND = 20
 _WARM_UP_SHARE = 0.3  # of a measurement's time, before it: each instance meets new batch sizes
 _BOX_TOLERANCE = 0.5  # pixels of a photo. Two builds of one graph may round differently
@@ -104,28 +104,33 @@ def _under_load(send: Callable[[bytes], object], photos: Sequence[bytes], client
 def _tensor_requests(rig: GpuRig, repository: Path, photo: bytes, load: Load) -> list[Measurement]:
     tensor = prepare_in_process(photo)[0]
     runs = {NETWORK_ALONE: [_network_alone(rig, repository, tensor)]}
-    with _serving(repository, _TWIN) as client, contextlib.ExitStack() as regions:
-        expected = client.infer(_TWIN, [grpc.InferInput(INPUT, tensor.shape, "FP32").set_data_from_numpy(tensor)])
+    with _serving(repository, _TENSOR_MODEL) as client, contextlib.ExitStack() as regions:
+        expected = client.infer(
+            _TENSOR_MODEL, [grpc.InferInput(INPUT, tensor.shape, "FP32").set_data_from_numpy(tensor)]
+        )
         for transport, place in rig.transports.items():
             try:
                 placed = regions.enter_context(place(client, INPUT, tensor))
             except (RuntimeError, grpc.InferenceServerException) as error:  # as where processes cannot share a GPU's
                 print(f"Not measured with {transport}: {error}", file=sys.stderr)
                 continue
-            runs[transport] = [functools.partial(client.infer, _TWIN, [placed])]
+            runs[transport] = [functools.partial(client.infer, _TENSOR_MODEL, [placed])]
             _expect_same(runs[transport][0](), expected, f"gRPC and {transport}")
         times = interleaved_milliseconds(runs, load.rounds * _TURNS_PER_ROUND)
     alone = times.pop(NETWORK_ALONE)
     return [
         {"model": NETWORK_ALONE, "median_ms": alone},
-        *({"model": _TWIN, "transport": x, "median_ms": ms, "over_network_ms": ms - alone} for x, ms in times.items()),
+        *(
+            {"model": _TENSOR_MODEL, "transport": x, "median_ms": ms, "over_network_ms": ms - alone}
+            for x, ms in times.items()
+        ),
     ]
 
 
 def _network_alone(rig: GpuRig, repository: Path, tensor: np.ndarray) -> TimedCall:
     """One execution in this process and the wait for it, with the input already on the GPU."""
     gpu = InstanceGpu(0)
-    plan = rig.load_plan(next((repository / _TWIN).rglob(GRAPH_FILE)).with_name(PLAN_FILE))
+    plan = rig.load_plan(next((repository / _TENSOR_MODEL).rglob(GRAPH_FILE)).with_name(PLAN_FILE))
     shapes = plan.set_input_shapes({INPUT: tensor.shape})
     memory = {name: gpu.device.new_array(shapes[name], dtype) for name, dtype in plan.outputs.items()}
     memory[INPUT] = gpu.join([tensor])

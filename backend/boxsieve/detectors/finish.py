@@ -57,13 +57,15 @@ def with_masks(pipeline: Pipeline, coefficients: str, prototypes: str, *, drop_e
 
 
 def with_finish(pipeline: Pipeline, step: FinishStep, kinds: Mapping[str, Kind]) -> Pipeline:
-    """Serve these outputs of the step. The twin gets them too, except masks, which have a photo's size."""
+    """Serve these outputs of the step. The tensor model gets them too, except masks, which have a photo's size."""
     outputs = {name: ModelOutput(f"{step.name}.{name}", kind) for name, kind in kinds.items()}
-    in_twin = Kind.MASKS not in kinds.values() and pipeline.twin_outputs.get(BOXES) == pipeline.outputs[BOXES]
+    in_tensor_model = (
+        Kind.MASKS not in kinds.values() and pipeline.tensor_model_outputs.get(BOXES) == pipeline.outputs[BOXES]
+    )
     return pipeline._replace(
         steps=[*pipeline.steps, step],
         outputs={**pipeline.outputs, **outputs},
-        twin_outputs={**pipeline.twin_outputs, **(outputs if in_twin else {})},
+        tensor_model_outputs={**pipeline.tensor_model_outputs, **(outputs if in_tensor_model else {})},
     )
 
 

@@ -17,4 +17,6 @@ def pipeline(options: Options) -> Pipeline:
     sources = tensors_of("mask_head", BOX_MASKS) | tensors_of("nms", COUNT, BOXES)
     paste = FinishStep("masks", "pasted_masks", {}, sources, MASK_ROWS)
     whole = with_finish(with_head(boxes, "mask_head", head, BOX_MASKS), paste, {MASKS: Kind.MASKS})
-    return whole._replace(twin_outputs={**whole.twin_outputs, BOX_MASKS: ModelOutput(sources[BOX_MASKS])})
+    return whole._replace(
+        tensor_model_outputs={**whole.tensor_model_outputs, BOX_MASKS: ModelOutput(sources[BOX_MASKS])}
+    )

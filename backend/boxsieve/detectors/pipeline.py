@@ -88,13 +88,13 @@ class Claims(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """The photo model is preprocessing and `steps`. In its twin, the client's tensors replace the preprocessing."""
+    """The photo model is preprocessing and `steps`. In the tensor model, the client's tensors replace the former."""
 
     canvas: Canvas
     steps: Sequence[GraphStep | OperatorStep | FinishStep]
     outputs: Mapping[str, ModelOutput]  # by the name that clients see
-    twin_inputs: Mapping[str, str]
-    twin_outputs: Mapping[str, ModelOutput]
+    tensor_model_inputs: Mapping[str, str]
+    tensor_model_outputs: Mapping[str, ModelOutput]
     class_names: Sequence[str] | None
     max_batch_size: int
     notes: Sequence[str] = ()  # what the user should know about the result

@@ -102,7 +102,7 @@ def read_seconds(config: ModelConfig) -> float:
 
 
 def worst_case_comparisons(job: Job, layout: Layout) -> int:
-    """Bound the work of one image, whatever its values: each candidate meets each kept box."""
+    """Bound the work of one image, whatever its values: each candidate is tested against each kept box."""
     select, suppress, limit = job.select, job.suppress, job.limit
     soft, comparisons = suppress.method.is_soft, 0
     cost = max(_METRIC_COSTS[job.metric], _SOFT_COST * soft)

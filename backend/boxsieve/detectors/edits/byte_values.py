@@ -24,7 +24,7 @@ def with_bytes_as_floats(model: onnx.ModelProto) -> onnx.ModelProto:
     graph, rewritten = model.graph, NodeList("bytes")
     constants = constants_of(graph)
     byte_inputs = [info.name for info in graph.input if info.type.tensor_type.elem_type == onnx.TensorProto.UINT8]
-    floats = {name: rewritten.cast(name, np.float32) for name in byte_inputs}  # uint8 tensor -> its float twin
+    floats = {name: rewritten.cast(name, np.float32) for name in byte_inputs}  # uint8 tensor -> its float copy
 
     def float_of(name: str) -> str:
         if name in constants:
@@ -35,21 +35,21 @@ def with_bytes_as_floats(model: onnx.ModelProto) -> onnx.ModelProto:
         values = _BYTE_OPERANDS.get(node.op_type, slice(0))
         reads_bytes = not floats.keys().isdisjoint(node.input[values])
         casts_to_bytes = node.op_type == "Cast" and attributes_of(node)["to"] == onnx.TensorProto.UINT8
-        twin = onnx.NodeProto()
-        twin.CopyFrom(node)
+        converted = onnx.NodeProto()
+        converted.CopyFrom(node)
         if reads_bytes:
-            twin.input[values] = [float_of(name) for name in node.input[values]]
+            converted.input[values] = [float_of(name) for name in node.input[values]]
         if casts_to_bytes:
-            results = {node.output[0]: twin.input[0] if reads_bytes else _as_byte(rewritten, node.input[0])}
+            results = {node.output[0]: converted.input[0] if reads_bytes else _as_byte(rewritten, node.input[0])}
         elif reads_bytes and node.op_type not in _BYTES_TO_OTHER_TYPES:
             names = node.output if node.op_type == "Split" else node.output[:1]
             results = {name: f"bytes/of/{name}" for name in names}
-            twin.output[: len(names)] = list(results.values())
-            rewritten.nodes.append(twin)
+            converted.output[: len(names)] = list(results.values())
+            rewritten.nodes.append(converted)
             if node.op_type in _BYTE_ARITHMETIC:
-                results = {names[0]: _as_byte(rewritten, twin.output[0], saturate=node.op_type == "Resize")}
+                results = {names[0]: _as_byte(rewritten, converted.output[0], saturate=node.op_type == "Resize")}
         else:
-            rewritten.nodes.append(twin)
+            rewritten.nodes.append(converted)
             continue
         floats |= results
         for name, result in results.items():  # for the outputs, and operators that are not known here

@@ -29,7 +29,7 @@ def to_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
     products = [node for node in graph.node if node.op_type in _PRODUCTS]
     _, feeds_product = trace_back(graph, [name for node in products for name in node.input])
     rewritten = NodeList("half")
-    halves: dict[str, str] = {}  # FP32 tensor -> its FP16 twin
+    halves: dict[str, str] = {}  # FP32 tensor -> its FP16 copy
     computed_in_half: set[str] = set()
 
     def runs_in_half(node: onnx.NodeProto, values: list[str]) -> bool:
@@ -52,12 +52,12 @@ def to_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
         if not runs_in_half(node, values):
             rewritten.nodes.append(node)
             continue
-        twin = onnx.NodeProto()
-        twin.CopyFrom(node)
-        twin.input[: len(values)] = [half_of(name) for name in values]
+        converted = onnx.NodeProto()
+        converted.CopyFrom(node)
+        converted.input[: len(values)] = [half_of(name) for name in values]
         results = [name for name in node.output if name in floats]
-        twin.output[:] = [f"half/of/{name}" if name in results else name for name in node.output]
-        rewritten.nodes.append(twin)
+        converted.output[:] = [f"half/of/{name}" if name in results else name for name in node.output]
+        rewritten.nodes.append(converted)
         for name in results:  # `extract` drops the casts that nothing reads
             halves[name] = f"half/of/{name}"
             computed_in_half.add(name)

@@ -53,8 +53,8 @@ def built_in_pipeline(
         canvas,
         [*steps, nms],
         outputs=detections_of(nms),
-        twin_inputs=NETWORK_INPUTS,
-        twin_outputs=detections_of(nms),
+        tensor_model_inputs=NETWORK_INPUTS,
+        tensor_model_outputs=detections_of(nms),
         class_names=class_names,
         max_batch_size=options.max_batch_size or DEFAULT_MAX_BATCH_SIZE,
         notes=[]

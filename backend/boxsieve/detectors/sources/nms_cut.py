@@ -1,6 +1,6 @@
 """A graph with an NMS node, cut into the network, an operator, and whatever follows the node.
 
-The photo model stops at the detections. Where the graph's outputs have fixed sizes, the twin goes on to them.
+The photo model stops at the detections. Where the graph's outputs have fixed sizes, the tensor model goes on to them.
 """
 
 from collections.abc import Callable
@@ -76,8 +76,9 @@ def _cut(new: Replacement, node_outputs: list[str], target: Target) -> Pipeline:
         file.canvas,
         steps,
         outputs=detections_of(nms),
-        twin_inputs=file.twin_inputs,
-        twin_outputs={original_name(name): ModelOutput(sources[name]) for name in kept_outputs} or detections_of(nms),
+        tensor_model_inputs=file.tensor_model_inputs,
+        tensor_model_outputs={original_name(name): ModelOutput(sources[name]) for name in kept_outputs}
+        or detections_of(nms),
         class_names=file.class_names(new.classes),
         max_batch_size=file.max_batch_size,
         notes=[*network.notes, *new.notes],

@@ -92,7 +92,7 @@ class OnnxFile:
         return self.fixed_batch or 2
 
     @property
-    def twin_inputs(self) -> dict[str, str]:
+    def tensor_model_inputs(self) -> dict[str, str]:
         further = tensors_of(PREPROCESS, *(tensor.name for tensor in self.further_inputs))
         return {self.input_name: f"{PREPROCESS}.{IMAGES}", **further}
 

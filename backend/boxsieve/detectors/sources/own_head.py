@@ -31,7 +31,7 @@ def prepare(file: OnnxFile) -> OnnxFile:
     allowed = [name for name in HEAD_OPTIONS if name not in fixed]
     file.options.allow_only([*allowed, "head", "multi_label", "background_class"], "--head")
     file = with_opset(file, _OLDEST_OPSET)
-    # A head's anchors and factors are those of one size, so the twin takes no other.
+    # A head's anchors and factors are those of one size, so the tensor model takes no other.
     return replace(file, input_shape=(file.input_shape[0], *file.canvas.shape))
 
 

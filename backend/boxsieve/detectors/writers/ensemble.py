@@ -3,7 +3,7 @@
 from boxsieve.configs.ensemble_queues import fit_cuda_pool
 from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Pipeline, Target, tensors_of
 from boxsieve.detectors.writers.step_configs import Config, served_tensors, step_configs
-from boxsieve.detectors.writers.wiring import Wiring, photo_and_twin, photo_wiring
+from boxsieve.detectors.writers.wiring import Wiring, photo_and_tensor_models, photo_wiring
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.canvas_config import IMAGES, input_canvas_parameters
 from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, PIXELS, PLACEMENT
@@ -17,7 +17,7 @@ def configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
     largest_dims = {models[step.name]["name"]: step.largest_outputs or {} for step in graphs}
     canvas = pipeline.canvas
     largest_dims[models[PREPROCESS]["name"]] = {IMAGES: canvas.shape_at(canvas.width, canvas.height)}
-    return fit_cuda_pool([*photo_and_twin(pipeline, name, models, wiring), *models.values()], largest_dims)
+    return fit_cuda_pool([*photo_and_tensor_models(pipeline, name, models, wiring), *models.values()], largest_dims)
 
 
 def graph_folders(step: GraphStep, name: str, _: list[Config]) -> list[str]:
@@ -26,7 +26,8 @@ def graph_folders(step: GraphStep, name: str, _: list[Config]) -> list[str]:
 
 def _hand_over_pixels(canvas: Canvas, models: dict[str, Config], wiring: Wiring, target: Target) -> None:
     """Edit an ensemble so that a photo leaves its first process as uint8 pixels, and not as a float canvas."""
-    if target == "tensorrt":  # a plan has one input type, and the twin's is float: so normalise before it, on its GPU
+    # A plan has one input type, and the tensor model's is float: so normalise before it, on its GPU.
+    if target == "tensorrt":
         models[PREPROCESS]["instance_group"] = [models[PREPROCESS]["instance_group"][0] | {"kind": "KIND_GPU"}]
         return
     pixels = served_tensors(PIXEL_TENSORS)

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 from boxsieve.detectors.pipeline import GraphStep, Pipeline, Target
 from boxsieve.detectors.writers.step_configs import Config, network_scheduling, step_configs
-from boxsieve.detectors.writers.wiring import photo_and_twin, photo_wiring
+from boxsieve.detectors.writers.wiring import photo_and_tensor_models, photo_wiring
 
 _ON_GPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
 
 def configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
     models = step_configs(pipeline, name, target)
-    ensembles = photo_and_twin(pipeline, name, models, photo_wiring(pipeline))
+    ensembles = photo_and_tensor_models(pipeline, name, models, photo_wiring(pipeline))
     return [_fused(ensemble, models, target) for ensemble in ensembles]
 
 

@@ -1,4 +1,4 @@
-"""Which tensor goes where in the photo model and its twin, in the form of an ensemble's config."""
+"""Which tensor goes where in the photo model and its tensor model, in the form of an ensemble's config."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ Wiring = dict[str, dict[str, str]]  # each step's sources
 
 
 def photo_wiring(pipeline: Pipeline) -> Wiring:
-    wiring = {PREPROCESS: {preprocess.INPUT: preprocess.INPUT}, **_twin_wiring(pipeline)}
+    wiring = {PREPROCESS: {preprocess.INPUT: preprocess.INPUT}, **_tensor_model_wiring(pipeline)}
     wiring[pipeline.detection_step] |= tensors_of(PREPROCESS, TRANSFORM, *([SIZE] if pipeline.clips_boxes else []))
     for step in pipeline.steps:
         if isinstance(step, FinishStep):
@@ -19,16 +19,24 @@ def photo_wiring(pipeline: Pipeline) -> Wiring:
     return wiring
 
 
-def photo_and_twin(pipeline: Pipeline, name: str, models: Mapping[str, Config], wiring: Wiring) -> list[Config]:
+def photo_and_tensor_models(
+    pipeline: Pipeline, name: str, models: Mapping[str, Config], wiring: Wiring
+) -> list[Config]:
     """`wiring` is the photo model's."""
     photo = _joined(name, models, wiring, {preprocess.INPUT: preprocess.INPUT}, pipeline.outputs)
-    twin = _joined(f"{name}_tensor", models, _twin_wiring(pipeline), pipeline.twin_inputs, pipeline.twin_outputs)
+    tensor_model = _joined(
+        f"{name}_tensor",
+        models,
+        _tensor_model_wiring(pipeline),
+        pipeline.tensor_model_inputs,
+        pipeline.tensor_model_outputs,
+    )
     if pipeline.class_names is not None:
-        photo["parameters"] = twin["parameters"] = {"class_names": list(pipeline.class_names)}
-    return [photo, twin]
+        photo["parameters"] = tensor_model["parameters"] = {"class_names": list(pipeline.class_names)}
+    return [photo, tensor_model]
 
 
-def _twin_wiring(pipeline: Pipeline) -> Wiring:
+def _tensor_model_wiring(pipeline: Pipeline) -> Wiring:
     return {step.name: dict(step.sources) for step in pipeline.steps}
 
 
