@@ -11,7 +11,7 @@ from pycocotools import mask as coco
 from boxsieve.client import Detections
 from boxsieve.client.inputs import read_photo
 from boxsieve.client.merging import merge_views
-from boxsieve.client.tiles import View, plan_views
+from boxsieve.client.tiles import Crop, plan_views
 from boxsieve.steps.limits import PhotoLimits
 from tests.client.stand_in import MODEL, WHOLE_SCORE, paint
 from tests.detectors.samples import encode
@@ -100,7 +100,7 @@ def test_tiles_cover_the_photo_with_at_least_the_overlap():
         width, tile, overlap = int(random.integers(1, 3000)), int(random.integers(10, 700)), random.random() * 0.9
         whole, *tiles = plan_views(read_photo(Image.new("1", (width, 7)), ""), tile, overlap, PhotoLimits())
 
-        assert whole == View(0, 0, width, 7)
+        assert whole == Crop(0, 0, width, 7)
         assert (tiles[0].left, tiles[-1].right, {each.size for each in tiles}) == (0, width, {(min(tile, width), 7)})
         assert all(round(tile * overlap) <= a.right - b.left < tile for a, b in itertools.pairwise(tiles))
 
@@ -117,7 +117,7 @@ def test_any_mask_lands_on_its_pixels():
         (width, height), factor = random.integers(1, 12, 2).tolist(), int(random.integers(1, 4))
         left, top = (0, 0) if factor > 1 else (int(random.integers(width)), int(random.integers(height)))
         right, bottom = (width, height) if factor > 1 else random.integers((left, top), (width, height)) + 1
-        view = View(left, top, int(right), int(bottom), factor)
+        view = Crop(left, top, int(right), int(bottom), factor)
         mask = random.random(view.size[::-1]) < random.choice([0, 0.2, 0.9, 1])
         expected = np.zeros((height, width), np.uint8, order="F")
         expected[top:bottom, left:right] = mask.repeat(factor, 0).repeat(factor, 1)[: bottom - top, : right - left]
@@ -128,7 +128,7 @@ def test_any_mask_lands_on_its_pixels():
         assert merged.run_lengths == [coco.encode(expected)["counts"]]
 
 
-WHOLE, LEFT = View(0, 0, 200, 100), View(0, 0, 100, 100)
+WHOLE, LEFT = Crop(0, 0, 200, 100), Crop(0, 0, 100, 100)
 
 
 @pytest.mark.parametrize(
