@@ -29,6 +29,10 @@ def test_classes_match_by_name(model, labels, expected):
     assert match_classes(model, labels_of(labels)).categories == expected
 
 
+def test_a_namesake_without_objects_keeps_its_own_class():
+    assert match_classes(["crane", "crane"], labels_of(["crane", "crane"], empty=[0])).categories == {0: 0, 1: 1}
+
+
 def test_the_rest_is_named_once():
     match = match_classes(["N/A", "cat", "N/A", "dog"], labels_of(["cat", "fox"]))
 

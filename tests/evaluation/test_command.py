@@ -114,6 +114,15 @@ def test_flags_reach_the_requests(server, photos):
     assert tiled["AP"] < 1  # the tiles find what the labels lack
 
 
+@pytest.mark.parametrize(("model", "shape"), [("segment", "masks"), ("pose", "keypoints"), ("obb", "corners")])
+def test_tiles_in_which_nothing_is_found_score_0(model, shape, server, photos):
+    own_labels(server, model, photos)
+
+    report = evaluate(server, "photos", "instances.json", "--model", model, "--tile", 192, "--score-threshold", 1)
+
+    assert report["AP"] == report[shape]["AP"] == 0
+
+
 def test_what_cannot_be_scored_is_named_and_fails_the_run(server, photos, capsys):
     document = own_labels(server, "pose", photos)
     document["images"][1] |= {"width": 240, "height": 360}

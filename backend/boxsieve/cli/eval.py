@@ -40,10 +40,11 @@ def run(arguments: argparse.Namespace) -> int:
         _prepare_to_save(arguments.save, arguments.labels)
     with client_flags.open_client(arguments.url, arguments) as client:
         model = client.describe(arguments.model)
+        model_limit = None if arguments.tile else model.max_detections  # it bounds each tile, and not their sum
         tally = evaluation.Tally(
             labels,
             _class_names(arguments, model.labels),
-            max_detections=min(filter(None, (model.max_detections, arguments.max_detections)), default=None),
+            max_detections=min(filter(None, (model_limit, arguments.max_detections)), default=None),
             keypoint_sigmas=arguments.keypoint_sigmas,
         )
         paths = [photo.path for photo in labels.photos]
