@@ -21,6 +21,7 @@ from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.scheduling import scheduling
 from boxsieve.launcher.probes import fetch
 from boxsieve.launcher.server import Server
+from boxsieve.launcher.supervisor import Supervisor
 from tests.deploy import tools
 from tests.serving.live import PATIENCE, Client, metric, wait_for
 from tests.serving.models import Gate
@@ -91,7 +92,8 @@ def needs_haproxy():
     tools.haproxy()
 
 
-def test_no_request_is_lost_when_one_of_two_servers_is_killed(tmp_path):
+def test_no_request_is_lost_when_one_of_two_servers_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setattr(Supervisor, "_restart", lambda *_: None)  # as when its machine is lost
     victim_gate, survivor_gate = Gate(tmp_path / "victim", MODEL), Gate(tmp_path / "survivor", MODEL)
     with (
         Server([tmp_path / "victim"]) as victim,
