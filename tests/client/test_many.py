@@ -163,7 +163,7 @@ def test_a_source_that_fails_first_gives_its_earlier_photos(connect):
 def test_what_may_pass_is_tried_again(failure, connect, stand_in):
     stand_in.before_answer = failing(3, *failure)
 
-    assert numbers([connect().detect(MODEL, numbered(7))]) == [7]
+    assert numbers([connect(deadline=float("inf")).detect(MODEL, numbered(7))]) == [7]
     assert len(stand_in.received) == 4
 
 

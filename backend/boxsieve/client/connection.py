@@ -22,7 +22,6 @@ _CHANNEL_OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 1000,  # else a server that is back goes unnoticed for up to two minutes
     "grpc.use_local_subchannel_pool": 1,  # else a new client inherits another's failed connection
 }
-_QUERY_SECONDS = 30
 _CLOSING_SECONDS = 3  # for calls that nobody waits for any more
 
 
@@ -78,7 +77,7 @@ class Connection:
         self._calls: set[grpc.Future] = set()
         self._channel = _open_channel(url, Tls() if tls is True else tls or None)
 
-    async def call(self, method: str, request: Any, seconds: float = _QUERY_SECONDS) -> Any:
+    async def call(self, method: str, request: Any, seconds: float) -> Any:
         """`request` is a message or its bytes. Raises `CallError`."""
         self._check_is_open()
         parse = getattr(service_pb2, f"{method}Response").FromString

@@ -51,32 +51,32 @@ class Description(NamedTuple):
         return self.labels[class_id] if 0 <= class_id < len(self.labels) else str(class_id)
 
 
-async def read_description(connection: Connection, model: str) -> Description:
-    config = await _config_of(connection, model)
+async def read_description(connection: Connection, model: str, seconds: float) -> Description:
+    config = await _config_of(connection, model, seconds)
     if not _takes_photos(config):
-        suitable = ", ".join(await _photo_models(connection)) or "none, so write one with boxsieve export"
+        suitable = ", ".join(await _photo_models(connection, seconds)) or "none, so write one with boxsieve export"
         raise NoModelError(f"{connection.url} has no model {model!r} that detects in photos: it has {suitable}")
     readers = [step.model_name for step in config.ensemble_scheduling.step if INPUT in step.input_map.values()]
-    reader = await _config_of(connection, readers[0]) if readers else config
+    reader = await _config_of(connection, readers[0], seconds) if readers else config
     rows = next(each.dims[-1] for each in config.output if each.name == "detection_scores")
     batch_size = max(config.max_batch_size, 1)
     return Description(model, _labels(config), _outputs(config), batch_size, _limits(reader), max(rows, 0) or None)
 
 
-async def _config_of(connection: Connection, model: str) -> Any:
+async def _config_of(connection: Connection, model: str, seconds: float) -> Any:
     """A model that the server lacks has an empty one."""
     try:
-        return (await connection.call("ModelConfig", service_pb2.ModelConfigRequest(name=model))).config
+        return (await connection.call("ModelConfig", service_pb2.ModelConfigRequest(name=model), seconds)).config
     except CallError as error:
         if error.cause is not Cause.NO_MODEL:
             raise
         return model_config_pb2.ModelConfig()
 
 
-async def _photo_models(connection: Connection) -> list[str]:
-    index = await connection.call("RepositoryIndex", service_pb2.RepositoryIndexRequest(ready=True))
+async def _photo_models(connection: Connection, seconds: float) -> list[str]:
+    index = await connection.call("RepositoryIndex", service_pb2.RepositoryIndexRequest(ready=True), seconds)
     names = sorted({model.name for model in index.models})
-    return [name for name in names if _takes_photos(await _config_of(connection, name))]
+    return [name for name in names if _takes_photos(await _config_of(connection, name, seconds))]
 
 
 def _takes_photos(config: Any) -> bool:

@@ -26,7 +26,7 @@ def read_response(model: Description, response: Any, size: tuple[int, int]) -> D
     count = result.as_numpy("num_detections").item()
     # Copies, since the response's arrays are read-only and hold their padding.
     found = {name: np.array(result.as_numpy(name)[0, :count]) for name in model.outputs}
-    class_ids = found["detection_classes"]
+    class_ids = found["detection_classes"].astype(np.int32)  # TensorFlow's NMS gives floats
     return Detections(
         *size,
         boxes=found["detection_boxes"],

@@ -15,6 +15,7 @@ Result = TypeVar("Result")
 DEADLINE_SECONDS = 300.0  # a large detector on a CPU can take minutes over a full queue
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 _SHORTEST_TRY_SECONDS = 1.0  # Triton 2.51 can crash when a call's time runs out just as it arrives
+_LONGEST_TRY_SECONDS = 1e6  # gRPC takes an infinite time as one that has passed
 
 _log = logging.getLogger("boxsieve.client")
 _jitter = random.Random()  # a program that seeds `random` must not make its clients retry in step
@@ -32,7 +33,7 @@ class Retries:
         end, pause = time.monotonic() + self._deadline, _FIRST_PAUSE_SECONDS
         while True:
             try:
-                result = await attempt(max(end - time.monotonic(), _SHORTEST_TRY_SECONDS))
+                result = await attempt(min(max(end - time.monotonic(), _SHORTEST_TRY_SECONDS), _LONGEST_TRY_SECONDS))
             except CallError as error:
                 if not self._may_pass(error) or (left := end - time.monotonic()) <= 0:
                     raise self._final(error, photo) from None
@@ -69,5 +70,5 @@ class Retries:
         if error.cause is Cause.BUSY:
             return TimeoutError(f"{start}{url} was still too busy after {within} ({error})")
         if error.cause is Cause.SILENT:
-            return TimeoutError(f"{start}{url} gave no answer within {within}")
+            return TimeoutError(f"{start}{url} gave no answer in time")
         return ValueError(f"{start}{error}") if photo else BoxsieveError(f"{url}: {error}")

@@ -17,7 +17,8 @@ from boxsieve.client.tiles import Crop, encode_view, plan_views
 
 # Less than a restart takes, so that a model which was exported anew never gets the earlier one's labels.
 _FRESH_SECONDS = 1.0
-_TILE_PIXELS_IN_FLIGHT = 16_000_000  # of one photo, so that large tiles do not hold it several times over
+_QUERY_SECONDS = 30  # no queue lies before a config, so this much silence is no server
+_TILE_PIXELS_IN_FLIGHT = 7_000_000  # of one photo, so that large tiles do not hold it several times over
 
 
 class Session:
@@ -27,7 +28,7 @@ class Session:
         self._fresh_until: dict[str, float] = {}
 
     async def describe(self, model: str, photo: str | None = None) -> Description:
-        return await self._retries.run(lambda _: self._description(model), photo)
+        return await self._retries.run(lambda seconds: self._description(model, seconds), photo)
 
     async def ask(
         self, model: str, name: str, size: tuple[int, int], encode: Callable[[], bytes], parameters: dict[str, str]
@@ -36,7 +37,7 @@ class Session:
         written: dict[Description, bytes] = {}
 
         async def attempt(seconds: float) -> Detections:
-            description = await self._description(model)
+            description = await self._description(model, seconds)
             if description not in written:
                 written[description] = await asyncio.to_thread(lambda: write_request(description, encode(), parameters))
             try:
@@ -49,10 +50,10 @@ class Session:
 
         return await self._retries.run(attempt, name)
 
-    async def _description(self, model: str) -> Description:
+    async def _description(self, model: str, seconds: float) -> Description:
         if time.monotonic() > self._fresh_until.get(model, -math.inf):
             try:
-                self._described[model] = await read_description(self.connection, model)
+                self._described[model] = await read_description(self.connection, model, min(seconds, _QUERY_SECONDS))
             except NoModelError as error:
                 if model in self._described:  # as while its server stops, or loads it again
                     raise CallError(Cause.NO_MODEL, str(error)) from error

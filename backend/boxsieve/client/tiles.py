@@ -13,7 +13,7 @@ from boxsieve.steps.limits import PhotoLimits
 
 _MOST_TILES = 20_000
 _MOST_PIXELS = 1_000_000_000  # no server sees the whole of such a photo, so its limit cannot guard the client
-_WHOLE_PIXELS = 16_000_000  # of the whole photo as it is sent, which is still far more than any canvas
+_WHOLE_PIXELS = 9_000_000  # of the whole photo as it is sent, which is still far more than any canvas
 
 
 class Crop(NamedTuple):
