@@ -50,15 +50,16 @@ def test_each_file_compiles_alone_with_nvcc(source, tmp_path):
     subprocess.run(["nvcc", *options, source, "-o", tmp_path / "kernel.ptx"], check=True)
 
 
-def test_an_architecture_that_nvrtc_lacks_is_named():
+def test_an_architecture_that_nvrtc_lacks_is_named(cache_folders):
     with pytest.raises(BoxsieveError, match="sm_20"):
-        compile_kernels(20)
+        cached_cubin(20)
 
 
 @pytest.fixture
 def compiles(monkeypatch, cache_folders):
     """Records each compile, in place of running it."""
     asked = []
+    monkeypatch.setattr(compiler, "run_in_child", lambda function: None)
     monkeypatch.setattr(compiler, "compile_kernels", lambda sm: asked.append(sm) or Compiled(b"%d" % sm, b"", ""))
     return asked
 
@@ -71,6 +72,12 @@ def test_the_cache_compiles_once_per_architecture_and_source(compiles, monkeypat
     (tmp_path / "kernels" / "block.cuh").write_text("// changed")
     cached_cubin(75)
     assert compiles == [75, 90, 75]
+
+
+def test_a_child_process_compiles_so_that_ctrl_c_need_not_wait_for_nvrtc(cache_folders, monkeypatch):
+    monkeypatch.setattr(compiler, "compile_kernels", None)
+
+    assert cached_cubin(90) == compiled(90).cubin
 
 
 def test_a_damaged_cubin_is_compiled_again(compiles, cache_folders):

@@ -12,9 +12,9 @@ from typing import Any
 import numba
 import numpy as np
 
+from boxsieve.core.child_process import run_in_child
 from boxsieve.core.compile_cache import cached
 from boxsieve.core.undisturbed import undisturbed
-from boxsieve.cpu.child_process import run_in_child
 from boxsieve.cpu.intrinsics import INNER_OPTIONS, OPTIONS, code_generator, load_code, machine_code, pickle_with_code
 
 # Numba passes `forceinline` on to callees that do not set it.

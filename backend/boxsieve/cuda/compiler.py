@@ -4,11 +4,14 @@ CuPy's own compile path flushes denormals to zero, which would set the GPU's res
 """
 
 import ctypes
+import functools
+import pickle
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from boxsieve.core.child_process import run_in_child
 from boxsieve.core.compile_cache import cached
 from boxsieve.core.errors import BoxsieveError, import_extra
 
@@ -55,6 +58,17 @@ def compile_kernels(architecture: int) -> Compiled:
 
 
 def cached_cubin(architecture: int) -> bytes:
-    sources = [path.read_bytes() for path in sorted(KERNELS.glob("*.cu*"))]
-    depends_on = sources, OPTIONS, load_nvrtc().getVersion()
-    return cached(f"sm_{architecture}", depends_on, lambda: compile_kernels(architecture).cubin)
+    key = _key()
+    compile_it = functools.partial(_cubin, architecture, key)
+    # If the child fails, compiling here raises its error.
+    return cached(f"sm_{architecture}", key, lambda: run_in_child(pickle.dumps(compile_it)) or compile_it())
+
+
+def _cubin(architecture: int, key: object) -> bytes:
+    if _key() != key:  # a child may find another NVRTC than the one that torch brought to its parent
+        raise BoxsieveError("the CUDA kernels or NVRTC changed while they were compiled")
+    return compile_kernels(architecture).cubin
+
+
+def _key() -> object:
+    return [path.read_bytes() for path in sorted(KERNELS.glob("*.cu*"))], OPTIONS, load_nvrtc().getVersion()

@@ -1,6 +1,6 @@
 """Running a compile in a process of its own.
 
-LLVM cannot be interrupted, holds locks that a fork would inherit, and never gives its memory back.
+LLVM and NVRTC cannot be interrupted, and hold locks that a fork would inherit.
 """
 
 import os
@@ -41,7 +41,7 @@ def run_in_child(pickled_function: bytes) -> bytes | None:
             with child:
                 child.kill()
     if answer is None and status < 0:  # as by Ctrl-C, which does not reach the thread that waits here
-        raise BoxsieveError(f"the process that compiles boxsieve's CPU code was stopped: {signal.strsignal(-status)}")
+        raise BoxsieveError(f"the process that compiles boxsieve's code was stopped: {signal.strsignal(-status)}")
     return answer
 
 
