@@ -1,4 +1,4 @@
-"""The kept boxes of one group, arranged so that a candidate meets few of them.
+"""The kept boxes of one group, arranged so that a candidate is compared with few of them.
 
 A chain is a linked list of blocks: the address of the newest, plus how many of its lanes are in use.
 A small group is one chain. A large one also has a grid with a chain per cell.
@@ -52,13 +52,14 @@ GROUP = np.dtype(
     ],
     align=True,
 )
-MEETING = np.dtype([("block", "i8"), ("box", "i8"), ("candidate", "i8")], align=True)
+# A candidate's place in a chain that it is scanning.
+CURSOR = np.dtype([("block", "i8"), ("box", "i8"), ("candidate", "i8")], align=True)
 _FIRST_GRID = 128
 _GRID_GROWTH = 3
 _BOXES_PER_CELL = 2  # when a grid is built
 _LARGEST_GRID = 2**24  # cells, so that float32 can number them
-_MOST_CELLS = 16  # a kept box that reaches more is `wide`; a candidate that does meets `all`
-MOST_MEETINGS = _MOST_CELLS + 1  # of one candidate
+_MOST_CELLS = 16  # a kept box that reaches more is `wide`; a candidate that does scans `all`
+MOST_CURSORS = _MOST_CELLS + 1  # of one candidate
 _SAMPLES = 64
 _USED = 15
 
@@ -130,35 +131,35 @@ def _reached_cells(group: Record, box: Pointer, reach: np.float32, shape: Geomet
 
 
 @inlined
-def _add_meeting(meetings: Pointer, count: int, chain: Pointer, box: Pointer, candidate: int) -> int:
-    meeting = meetings[count]
-    meeting.block, meeting.box, meeting.candidate = address_of(chain), address_of(box), candidate
+def _add_cursor(cursors: Pointer, count: int, chain: Pointer, box: Pointer, candidate: int) -> int:
+    cursor = cursors[count]
+    cursor.block, cursor.box, cursor.candidate = address_of(chain), address_of(box), candidate
     return count + 1
 
 
 @inlined
-def list_meetings(group: Pointer, box: Pointer, candidate: int, shape: Geometry, meetings: Pointer, count: int) -> int:
-    """Append the chains that hold every kept box which might suppress this one. `start_meeting` reads them."""
+def open_cursors(group: Pointer, box: Pointer, candidate: int, shape: Geometry, cursors: Pointer, count: int) -> int:
+    """Append the chains that hold every kept box which might suppress this one. `start_cursor` reads them."""
     record, all_and_wide = group[0], pointer(group, np.int64)
     first, across, down = _reached_cells(record, box, shape.candidate_reach, shape) if record.cells else (0, 0, 0)
     if down == 0:
-        return _add_meeting(meetings, count, all_and_wide, box, candidate)
+        return _add_cursor(cursors, count, all_and_wide, box, candidate)
     cells = pointer(record.cells, np.int64) + first
     if across * down == 1:
         prefetch(cells)
-        count = _add_meeting(meetings, count, cells, box, candidate)
+        count = _add_cursor(cursors, count, cells, box, candidate)
     else:
         for line in range(down):
             for column in range(across):
-                count = _add_meeting(meetings, count, cells + (line * record.x.cells + column), box, candidate)
-    return _add_meeting(meetings, count, all_and_wide + 1, box, candidate) if record.wide else count
+                count = _add_cursor(cursors, count, cells + (line * record.x.cells + column), box, candidate)
+    return _add_cursor(cursors, count, all_and_wide + 1, box, candidate) if record.wide else count
 
 
 @compiled
-def list_meetings_at_centres(
-    group: Pointer, boxes: Pointer, candidates: int, cells: Pointer, shape: Geometry, meetings: Pointer, count: int
+def open_cursors_at_centres(
+    group: Pointer, boxes: Pointer, candidates: int, cells: Pointer, shape: Geometry, cursors: Pointer, count: int
 ) -> tuple[int, int]:
-    """As `list_meetings`, for a grid and many candidates without reach. It finds their cells eight at a time.
+    """As `open_cursors`, for a grid and many candidates without reach. It finds their cells eight at a time.
 
     Return the bits of those that it listed, which are the regular ones, and the new count.
     """
@@ -177,16 +178,16 @@ def list_meetings_at_centres(
         left &= left - 1
         box, cell = slot(boxes, ROTATED_FIELDS, index), grid + int64(cells[index])
         prefetch(cell)
-        count = _add_meeting(meetings, count, cell, box, index)
+        count = _add_cursor(cursors, count, cell, box, index)
         if has_wide:
-            count = _add_meeting(meetings, count, pointer(group, np.int64) + 1, box, index)
+            count = _add_cursor(cursors, count, pointer(group, np.int64) + 1, box, index)
     return listed, count
 
 
 @inlined
-def start_meeting(meeting: Record) -> bool:
+def start_cursor(cursor: Record) -> bool:
     """Go to the chain's newest block, if it has one. As a step of its own, the cache misses of a large grid overlap."""
-    block = meeting.block = chain_parts(pointer(meeting.block, np.int64)[0])[0]
+    block = cursor.block = chain_parts(pointer(cursor.block, np.int64)[0])[0]
     for cache_line in range(3):
         prefetch(pointer(block, np.float32) + 16 * cache_line)
     return block != 0

@@ -58,7 +58,7 @@ class Gaussian(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """A box can suppress another only if their reaches meet: each is that share of its bounds about their centre."""
+    """A box can suppress another only if their reaches, those shares of their bounds about the centre, intersect."""
 
     metric: np.uint8
     rotated: bool
@@ -148,8 +148,8 @@ def _ios_or_prob_iou(block: Pointer, box: Pointer, ignored: np.float32, shape: G
     if shape.metric == Metric.IOS:
         intersection = upright_intersection(eight, one, splat(shape.pixel), splat(shape.min_gap))
         return intersection / minimum(eight.area, one.area)
-    meeting = (eight.x1 <= one.x2) & (one.x1 <= eight.x2) & (eight.y1 <= one.y2) & (one.y1 <= eight.y2)
-    return _prob_iou(block_frame(block), box_frame(box)) if bits(meeting) or ignored < 0 else splat(0.0)
+    intersecting = (eight.x1 <= one.x2) & (one.x1 <= eight.x2) & (eight.y1 <= one.y2) & (one.y1 <= eight.y2)
+    return _prob_iou(block_frame(block), box_frame(box)) if bits(intersecting) or ignored < 0 else splat(0.0)
 
 
 @compiled

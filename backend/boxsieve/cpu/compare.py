@@ -14,7 +14,7 @@ from boxsieve.cpu.chunk import slot
 from boxsieve.cpu.compiler import compiled, inlined
 from boxsieve.cpu.groups import Groups, group_of
 from boxsieve.cpu.intrinsics import WIDTH, Pointer, bit_count, bits_equal, lowest_bit, out_of_line, pointer, splat
-from boxsieve.cpu.kept import chain_parts, list_meetings, list_meetings_at_centres, older_block, start_meeting
+from boxsieve.cpu.kept import chain_parts, older_block, open_cursors, open_cursors_at_centres, start_cursor
 from boxsieve.cpu.memory import lanes_at
 from boxsieve.cpu.metric import (
     Geometry,
@@ -32,26 +32,26 @@ _FEWEST_FOR_LANES = 12  # candidates of one group in a chunk
 
 
 @inlined
-def _meet(meetings: Pointer, count: int, bound: np.float32, shape: Geometry, is_upright_iou: bool) -> int:
+def _scan_chains(cursors: Pointer, count: int, bound: np.float32, shape: Geometry, is_upright_iou: bool) -> int:
     """Move one block along every chain in turn, and drop a chain at its end or its first hit."""
     suppressed = 0
     for first in range(0, count, 64):
-        these, unfinished = meetings + first, 0
+        these, unfinished = cursors + first, 0
         for index in range(min(64, count - first)):
-            unfinished |= int64(start_meeting(these[index])) << index
+            unfinished |= int64(start_cursor(these[index])) << index
         while unfinished:
             this_turn, unfinished = unfinished, 0
             while this_turn:
                 index = lowest_bit(this_turn)
                 this_turn &= this_turn - 1
-                meeting = these[index]
-                block, box = lanes_at(meeting.block), pointer(meeting.box, np.float32)
-                older = meeting.block = older_block(meeting.block)
+                cursor = these[index]
+                block, box = lanes_at(cursor.block), pointer(cursor.box, np.float32)
+                older = cursor.block = older_block(cursor.block)
                 if is_upright_iou:
                     hit = suppressing(upright_iou(block, box, shape), bound, shape) != 0
                 else:
                     hit = suppressing(other_overlap(block, box, np.bool_(False), bound, shape), bound, shape) != 0
-                suppressed |= int64(hit) << meeting.candidate
+                suppressed |= int64(hit) << cursor.candidate
                 unfinished |= int64((older != 0) & (not hit)) << index
     return suppressed
 
@@ -82,7 +82,7 @@ def _sweep(candidates: int, boxes: Pointer, chain: int, bound: np.float32, shape
 
 @compiled
 def not_suppressed(
-    candidates: int, boxes: Pointer, groups: Groups, meetings: Pointer, bound: np.float32, shape: Geometry
+    candidates: int, boxes: Pointer, groups: Groups, cursors: Pointer, bound: np.float32, shape: Geometry
 ) -> int:
     """Return the bits of `candidates` that no box kept so far suppresses."""
     out_of_line()
@@ -94,7 +94,7 @@ def not_suppressed(
         if bit_count(members) < _FEWEST_FOR_LANES:
             break
         if group[0].cells and shape.candidate_reach == 0:
-            listed, count = list_meetings_at_centres(group, boxes, members, groups.cells, shape, meetings, count)
+            listed, count = open_cursors_at_centres(group, boxes, members, groups.cells, shape, cursors, count)
             unlisted &= ~listed
         elif not (group[0].cells or group[0].has_odd_area):
             suppressed, clear = _sweep(members, boxes, group[0].all, bound, shape)
@@ -104,12 +104,10 @@ def not_suppressed(
     while unlisted:
         index = lowest_bit(unlisted)
         unlisted &= unlisted - 1
-        count = list_meetings(
-            group_of(groups, index), slot(boxes, ROTATED_FIELDS, index), index, shape, meetings, count
-        )
+        count = open_cursors(group_of(groups, index), slot(boxes, ROTATED_FIELDS, index), index, shape, cursors, count)
     if is_upright_iou:
-        return candidates & ~_meet(meetings, count, bound, shape, True)
-    return candidates & ~_meet(meetings, count, bound, shape, False)
+        return candidates & ~_scan_chains(cursors, count, bound, shape, True)
+    return candidates & ~_scan_chains(cursors, count, bound, shape, False)
 
 
 @inlined
