@@ -42,9 +42,9 @@ def _clock_address() -> int:
 class Workspace:
     """Scratch memory that is kept between calls, since fresh pages would cost more than a small call does."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = _FIRST_WORKSPACE) -> None:
         self.used, self.deadline = 0, _NO_DEADLINE
-        self._allocate(_FIRST_WORKSPACE)
+        self._allocate(size)
 
     def _allocate(self, size: int) -> None:
         self.memory = np.empty(size, np.uint8)
@@ -118,9 +118,11 @@ class CpuEngine:
         while workspaces:
             workspace = workspaces.pop()
             used += workspace.used
-            if workspace.used <= _LARGEST_IDLE_WORKSPACE:
-                workspace.used = 0
-                self._idle.append(workspace)
+            if workspace.used > _LARGEST_IDLE_WORKSPACE:
+                # Untouched pages take no memory, and spare the next large call from starting again as it grows.
+                workspace = Workspace(workspace.used * 5 // 4)
+            workspace.used = 0
+            self._idle.append(workspace)
         self.scratch_bytes = used
 
     def _search(self, plans: Sequence[Plan], table: bytearray, steps: int) -> CpuSurvivors:
