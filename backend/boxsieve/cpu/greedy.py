@@ -8,18 +8,29 @@ import numpy as np
 from numba import int64
 
 from boxsieve.core.job import Grouping, Method
+from boxsieve.cpu.chains import CURSOR
 from boxsieve.cpu.chunk import CHUNK, Image, decode_chunk, image_info, new_chunk, prefetch_boxes, slot
-from boxsieve.cpu.compare import not_suppressed, suppressed_by
+from boxsieve.cpu.compare import not_suppressed, not_suppressed_within
 from boxsieve.cpu.compiler import compiled
 from boxsieve.cpu.deadline import check_deadline
-from boxsieve.cpu.groups import find_groups, group_of, new_groups
-from boxsieve.cpu.intrinsics import Pointer, bits_equal, lowest_bit, out_of_line
-from boxsieve.cpu.kept import CURSOR, MOST_CURSORS, keep
+from boxsieve.cpu.grid import MOST_CELLS
+from boxsieve.cpu.groups import Groups, find_groups, group_of, new_groups
+from boxsieve.cpu.intrinsics import Pointer, lowest_bit, out_of_line
+from boxsieve.cpu.kept import keep
 from boxsieve.cpu.keys import indexing, key_class, key_row, key_score
 from boxsieve.cpu.memory import Record, take, take_zeros
-from boxsieve.cpu.metric import geometry
+from boxsieve.cpu.metric import Geometry, geometry
 from boxsieve.cpu.overlap import ROTATED_FIELDS
 from boxsieve.cpu.survivors import record_survivor
+
+
+@compiled
+def _keep_all(candidates: int, boxes: Pointer, groups: Groups, shape: Geometry, workspace: Record) -> None:
+    out_of_line()
+    while candidates:
+        index = lowest_bit(candidates)
+        candidates &= candidates - 1
+        keep(group_of(groups, index)[0], slot(boxes, ROTATED_FIELDS, index), shape, workspace)
 
 
 @compiled
@@ -31,9 +42,10 @@ def suppress_greedily(
     rule, layout, shape, info = job.suppress, indexing(job), geometry(job), image_info(job.decode, image.number)
     suppressing, by_class = rule.method != Method.NONE, rule.grouping == Grouping.CLASS
     groups, chunk = new_groups(job, count, workspace), new_chunk(workspace)
-    cursors = take(workspace, CHUNK * MOST_CURSORS, CURSOR)
+    cursors = take(workspace, CHUNK * MOST_CELLS, CURSOR)
     class_counts, class_limit = take_zeros(workspace, job.level.classes, np.int32), job.class_limit
-    bound, found, fullest_class, if_fast = rule.bound, 0, 0, -int64(rule.method == Method.FAST)
+    bound, if_fast = rule.bound, -int64(rule.method == Method.FAST)
+    image_limit, found, fullest_class = job.image_limit, 0, 0
     for first in range(0, count, CHUNK):
         check_deadline(workspace)
         size, closed = min(CHUNK, count - first), 0
@@ -47,25 +59,27 @@ def suppress_greedily(
         prefetch_boxes(job, image, keys + (first + size), min(CHUNK, count - first - size))
         if suppressing:
             find_groups(job, image, chunk, size, groups, workspace)
-            standing = not_suppressed(remaining, chunk.boxes, groups, cursors, bound, shape)
-        place, members = -1, 0
+            standing = not_suppressed(remaining, chunk.boxes, groups, cursors, bound, shape, workspace)
         while remaining := remaining & (standing | if_fast):
-            index = lowest_bit(remaining)
-            remaining &= remaining - 1
-            if standing >> index & 1 and class_counts[chunk.classes[index]] < class_limit:
-                record_survivor(survivors + found, chunk, index, key_score(keys[first + index]), first + index)
-                class_counts[chunk.classes[index]] += 1
-                found, fullest_class = found + 1, max(fullest_class, class_counts[chunk.classes[index]])
-                if found == job.image_limit:
-                    return found
+            adapts = suppressing and rule.eta < 1 and bound > 0.5
+            settled = remaining & -remaining if adapts else remaining
+            remaining &= ~settled
             if suppressing:
-                box = slot(chunk.boxes, ROTATED_FIELDS, index)
-                keep(group_of(groups, index)[0], box, shape, workspace)
-                if rule.eta < 1 and bound > 0.5:  # the lower bound applies to every kept box, not only this one
-                    bound *= rule.eta
-                    standing = not_suppressed(remaining, chunk.boxes, groups, cursors, bound, shape)
-                else:
-                    if groups.places[index] != place:
-                        place, members = int64(groups.places[index]), bits_equal(groups.places, groups.places[index])
-                    standing &= ~suppressed_by(box, standing & remaining & members, chunk.boxes, bound, shape)
+                standing = not_suppressed_within(settled, standing, if_fast, chunk.boxes, groups, bound, shape)
+            left = settled & standing
+            while left:
+                index = lowest_bit(left)
+                left &= left - 1
+                class_count = class_counts[chunk.classes[index]]
+                if class_count < class_limit:
+                    record_survivor(survivors + found, chunk, index, key_score(keys[first + index]), first + index)
+                    class_counts[chunk.classes[index]] = class_count + 1
+                    found, fullest_class = found + 1, max(fullest_class, class_count + 1)
+                    if found == image_limit:
+                        return found
+            if suppressing and (remaining or first + size < count):
+                _keep_all(settled & (standing | if_fast), chunk.boxes, groups, shape, workspace)
+            if adapts:  # the lower bound applies to every kept box, not only this one
+                bound *= rule.eta
+                standing = not_suppressed(remaining, chunk.boxes, groups, cursors, bound, shape, workspace)
     return found

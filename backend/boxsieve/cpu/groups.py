@@ -10,8 +10,9 @@ from boxsieve.core.operand import DType
 from boxsieve.cpu.chunk import CHUNK, Chunk, Image
 from boxsieve.cpu.compiler import compiled, inlined
 from boxsieve.cpu.intrinsics import Pointer, bit_length, bits_equal, out_of_line, pointer, reinterpret
-from boxsieve.cpu.kept import GROUP, new_group
+from boxsieve.cpu.kept import FIRST_GRID, GROUP, new_group
 from boxsieve.cpu.memory import Record, take, take_zeros
+from boxsieve.cpu.overlap import UPRIGHT_FIELDS
 from boxsieve.cpu.views import read_float, read_integer, row_offset
 
 _HASH_FACTOR = 0x9E3779B97F4A7C15
@@ -21,7 +22,9 @@ class Groups(NamedTuple):
     """A group's place is its class, or where its label lies in `labels`."""
 
     places: Pointer  # of the chunk's candidates
-    cells: Pointer  # room for where each of them lies in its group's grid
+    cells: Pointer  # room for their columns, lines and buckets in a grid
+    roots: Pointer  # room for the trees that they search
+    swept: Pointer  # room for the kept boxes of a small group
     addresses: Pointer  # by place; 0 until a candidate needs the group
     labels: Pointer
     label_bits: int
@@ -32,7 +35,9 @@ def new_groups(job: Record, candidates: int, workspace: Record) -> Groups:
     label_bits = bit_length(candidates) + 1
     labels = 1 << label_bits if job.suppress.grouping == Grouping.LABEL else 0
     places, addresses = take(workspace, CHUNK, np.int32), take_zeros(workspace, labels + job.level.classes, np.int64)
-    return Groups(places, take(workspace, CHUNK, np.float32), addresses, take(workspace, labels, np.int64), label_bits)
+    swept = take(workspace, FIRST_GRID * UPRIGHT_FIELDS, np.float32)
+    cells, roots = take(workspace, 3 * CHUNK, np.float32), take(workspace, CHUNK, np.int64)
+    return Groups(places, cells, roots, swept, addresses, take(workspace, labels, np.int64), label_bits)
 
 
 @inlined

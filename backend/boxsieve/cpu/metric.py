@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import float64, int64
+from numba import float64
 
 from boxsieve.core.job import Shape
 from boxsieve.core.metric import Metric
@@ -67,6 +67,7 @@ class Geometry(NamedTuple):
     min_gap: np.float32
     kept_reach: np.float32
     candidate_reach: np.float32
+    equal_reach: np.float32  # in place of those two, if both boxes take the same
 
 
 @inlined
@@ -77,10 +78,10 @@ def geometry(job: Record) -> Geometry:
     """
     rule, rotated = job.suppress, job.decode.box_shape != Shape.UPRIGHT
     t = 0.0 if rotated else float64(rule.skip_bound)
-    kept_reach = np.float32(((1 - t) / t if t >= 0.25 else (1 - t) / (1 + t)) / 2 + 0.01)  # the margin covers rounding
-    candidate_reach = np.float32(0) if t >= 0.25 else kept_reach
+    equal = np.float32((1 - t) / (1 + t) / 2 + 0.01)  # the margins cover rounding
+    kept, candidate = (np.float32((1 - t) / t / 2 + 0.01), np.float32(0)) if t >= 0.25 else (equal, equal)
     pixel = np.float32(0) if rotated else job.decode.pixel
-    return Geometry(rule.metric, rotated, rule.nan_suppresses, pixel, rule.min_gap, kept_reach, candidate_reach)
+    return Geometry(rule.metric, rotated, rule.nan_suppresses, pixel, rule.min_gap, kept, candidate, equal)
 
 
 @inlined
@@ -175,7 +176,14 @@ def overlap_with_kept(block: Pointer, kept: Pointer, ignored: np.float32, shape:
 
 @inlined
 def suppressing(overlap: Lanes, bound: np.float32, shape: Geometry) -> int:
-    return bits(overlap > bound) | (bits(is_nan(overlap)) & -int64(shape.nan_suppresses))
+    return bits((overlap > bound) | is_nan(overlap)) if shape.nan_suppresses else bits(overlap > bound)
+
+
+@inlined
+def block_suppresses(kept: Pointer, box: Pointer, bound: np.float32, shape: Geometry) -> bool:
+    if shape.metric == Metric.IOU:
+        return suppressing(upright_iou(kept, box, shape), bound, shape) != 0
+    return suppressing(other_overlap(kept, box, np.bool_(False), bound, shape), bound, shape) != 0
 
 
 @inlined
@@ -185,18 +193,22 @@ def has_plain_area(area: Lanes) -> Mask:
 
 
 @inlined
-def excess_factor(bound: np.float32) -> Lanes:
-    return splat((1 + bound) / bound)
+def excess_share(bound: np.float32) -> Lanes:
+    """For plain areas, upright IoU > t is `intersection > (area + kept area) * t / (1 + t)`."""
+    return splat(bound / (1 + bound))
 
 
 @inlined
-def excess(eight: Bounds, kept: Bounds, factor: Lanes, shape: Geometry) -> Lanes:
-    """Upright IoU > t is `intersection * (1 + t) / t - kept area > area`, for plain areas. This is the left side."""
-    return upright_intersection(eight, kept, splat(shape.pixel), splat(shape.min_gap)) * factor - kept.area
+def excess(eight: Bounds, kept: Bounds, shape: Geometry, has_pixel: bool) -> Lanes:
+    """The intersection less `kept.area`, which is already multiplied by `excess_share`."""
+    if has_pixel:
+        return upright_intersection(eight, kept, splat(shape.pixel), splat(shape.min_gap)) - kept.area
+    w = maximum(minimum(eight.x2, kept.x2) - maximum(eight.x1, kept.x1), 0.0)
+    return w * (minimum(eight.y2, kept.y2) - maximum(eight.y1, kept.y1)) - kept.area  # below 0 is as good as 0
 
 
 @inlined
-def judge_excess(highest: Lanes, area: Lanes, factor: Lanes) -> tuple[int, int]:
+def judge_excess(highest: Lanes, area: Lanes, share: Lanes) -> tuple[int, int]:
     """`excess` rounds differently from IoU. Return the bits that are surely suppressed, and that surely are not."""
-    plain, margin = has_plain_area(area), area * factor * 1e-5
-    return bits(plain & (highest > area + margin)), bits(plain & (highest < area - margin))
+    plain, needed, margin = has_plain_area(area), area * share, area * 1e-5
+    return bits(plain & (highest > needed + margin)), bits(plain & (highest < needed - margin))

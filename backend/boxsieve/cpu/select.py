@@ -128,10 +128,12 @@ def _scan(job: Record, image: Image, lines: Lines, floor: np.float32, words: Poi
             scores, word = lines.first + (line * lines.stride + start), words[filled]
             for cache_line in range(4):  # the hardware's own prefetch stops at every page
                 prefetch(scores + (_PREFETCH_DISTANCE + 16 * cache_line))
-            if start + 64 <= length:
-                hits = bits_at_least(scores, weight, floor)
-            else:
+            if start + 64 > length:
                 hits = _last_hits(scores, length - start, weight, floor)
+            elif lines.weighted:
+                hits = bits_at_least(scores, weight, floor)
+            else:  # a constant weight compiles to no multiplication
+                hits = bits_at_least(scores, np.float32(1), floor)
             word.hits, word.scores, word.weight, word.position = hits, address_of(scores), weight, line * length + start
             with_hits |= int64(hits != 0) << filled
             filled += 1
