@@ -39,6 +39,11 @@ def _onnx(name: str, make_inputs: Callable[..., inputs.Inputs], per_class: int, 
     return Case(name, "onnx_nms", make_inputs, parameters, answers.selected_indices, peer)
 
 
+def _scene(name: str, times: int = 1) -> Case:
+    count = 10_000 * times
+    return _onnx(name if times == 1 else f"{name} x {times}", partial(inputs.scene, name, count), count, 0.0)
+
+
 def _efficient(threshold: float) -> Case:
     parameters = {"score_threshold": threshold, "max_output_boxes": 300}
     peer = _vision(vision.all_classes, per_image(2), threshold=threshold, limit=300)
@@ -83,6 +88,8 @@ HARD = (
     _onnx("equal scores", inputs.equal_scores, 10_000, 0.0),
     _onnx("equal boxes", inputs.equal_boxes, 10_000, 0.0),
     _onnx("no overlaps", inputs.no_overlaps, 10_000, 0.0),
+    _scene("two clusters"),
+    _scene("mixed sizes"),
     Case(
         "soft, Gaussian",
         "box_with_nms_limit",
@@ -166,10 +173,11 @@ OTHER_OPERATORS = (
     _nms("100 boxes", "nms", partial(inputs.box_list, count=100)),
 )
 
-# Ten times the crowd, for time and memory against the row above it.
+# Ten times the boxes, for time and memory against the row above.
 SCALING = (
     _onnx("crowd", inputs.crowd, 30_000, 0.0),
     _onnx("crowd x 10", partial(inputs.crowd, count=300_000), 300_000, 0.0),
+    *(_scene(name, times) for name in ("two clusters", "mixed sizes") for times in (1, 10)),
 )
 
 GROUPS = {"workloads": WORKLOADS, "hard": HARD, "operators": OTHER_OPERATORS, "scaling": SCALING}

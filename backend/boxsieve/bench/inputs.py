@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from boxsieve.bench import workloads
+from boxsieve.bench.scenes import SCENES
 
 Inputs = dict[str, Any]
 
@@ -145,3 +146,14 @@ def equal_boxes(batch: int, seed: int) -> Inputs:
 def no_overlaps(batch: int, seed: int) -> Inputs:
     corners = np.stack(np.meshgrid(np.arange(100), np.arange(100)), -1).reshape(-1, 2) * 20
     return {**crowd(batch, seed, 10_000), "boxes": _float32(np.tile(np.c_[corners, corners + 16], (batch, 1, 1)))}
+
+
+def scene(name: str, count: int, batch: int, seed: int) -> Inputs:
+    rng = np.random.default_rng(seed)
+    rows = np.array([SCENES[name](rng, count) for _ in range(batch)])
+    centres, half_sizes = rows[..., :2], rows[..., 2:4] / 2
+    ranks = rows[:, None, :, 4].argsort().argsort()  # distinct scores, so that no result depends on tie order
+    return {
+        "boxes": _float32(np.c_[centres - half_sizes, centres + half_sizes]),
+        "scores": _float32((ranks + 1) / count),
+    }

@@ -18,7 +18,7 @@ _TITLES = {
     "workloads": "Workloads",
     "hard": "Hard inputs",
     "operators": "Other operators",
-    "scaling": "Ten times the crowd",
+    "scaling": "Ten times the boxes",
     "launch": "A padded CUDA call, against a device that does nothing",
     "fresh_sizes": "A new box count at each call",
     "latency": "A photo request, from one client",
