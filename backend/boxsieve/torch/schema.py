@@ -12,6 +12,8 @@ def _unchanged(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, (int, float)):  # torch.compile cannot ask a dynamic number for an attribute
+        return [value]
     return list(value) if isinstance(value, (list, tuple, range, set)) or getattr(value, "ndim", 0) > 0 else [value]
 
 
