@@ -39,6 +39,14 @@ def nested(rows: int, limit: int) -> np.ndarray:
     return np.stack([-half_side, -half_side, half_side, half_side], -1)
 
 
+def shifted(rows: int, limit: int) -> np.ndarray:
+    """As `nested`, but the survivors have one size, and lie so close that the tree can skip none."""
+    place = np.arange(rows)
+    place[limit - 1 :] = 0
+    corner = 20 - 0.28 * np.stack(np.divmod(place, int(limit**0.5) + 1), -1)
+    return np.concatenate([corner, corner + 1000], -1)
+
+
 def fanned(rows: int, limit: int) -> np.ndarray:
     """As `nested`, but the survivors differ in angle."""
     angle = np.zeros(rows)
@@ -50,7 +58,7 @@ def fanned(rows: int, limit: int) -> np.ndarray:
 CASES: dict[str, tuple[Callable[[int, int], np.ndarray], int, int, dict[str, Any]]] = {
     "no overlaps": (apart, 2, 100_000, {}),
     "all equal": (equal, 81, 100, {}),
-    "nested": (nested, 2, 5000, STRICT),
+    "shifted": (shifted, 2, 5000, STRICT),
     "nested, denormal areas": (lambda *sizes: nested(*sizes) * 1e-22, 2, 5000, STRICT | {"legacy_plus_one": False}),
     "soft-NMS": (nested, 81, 100, GAUSSIAN),
     "rotated": (fanned, 2, 1000, STRICT | {"rotated": True}),

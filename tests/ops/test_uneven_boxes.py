@@ -49,6 +49,14 @@ def test_groups_with_trees_of_their_own_share_a_chunk(device, scene):
     _check(device, "batched_nms", boxes=np.float32(corners(boxes)), scores=scores, idxs=labels, iou_threshold=0.2)
 
 
+def test_boxes_too_alike_for_a_tree_to_skip_any(device):
+    """Each of 1,024 survivors has a copy, and nothing else suppresses that."""
+    rng = np.random.default_rng(0)
+    corner = 0.3 * np.stack(np.divmod(np.r_[rng.permutation(1024), rng.permutation(1024)], 32), -1)
+    boxes, scores = np.float32(np.c_[corner, corner + 1000]), np.linspace(1, 0.5, 2048, dtype=np.float32)
+    assert device.run(boxsieve.nms, boxes, scores, 0.9995).tolist() == list(range(1024))
+
+
 def _irregular(rng, boxes):
     """Empty, swapped, tiny and vast boxes. Whole numbers let a negative area cancel a positive one."""
     boxes = np.ceil(boxes)

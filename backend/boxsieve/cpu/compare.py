@@ -15,6 +15,7 @@ from boxsieve.cpu.groups import Groups, group_of
 from boxsieve.cpu.intrinsics import (
     WIDTH,
     Pointer,
+    address_of,
     bit_count,
     bits_equal,
     lowest_bit,
@@ -34,6 +35,9 @@ from boxsieve.cpu.sweep import sweep
 from boxsieve.cpu.tree import search_trees
 
 _FEWEST_FOR_LANES = 12  # candidates of one group in a chunk
+# A tree that skips nothing is slower than a chain, so a long search gives way to a scan.
+_FEWEST_TREE_STEPS = 64
+_BOXES_PER_TREE_STEP = 64
 
 
 @inlined
@@ -83,19 +87,25 @@ def _search_lists(
 ) -> int:
     """Return the bits of `candidates` that are suppressed by a box which they did not look for in a grid."""
     out_of_line()
-    count, in_trees = int64(0), int64(0)
+    lists, count, in_trees, most_kept = groups.lists, int64(0), int64(0), int64(0)
     while candidates:
         index = lowest_bit(candidates)
         candidates &= candidates - 1
         box = slot(boxes, ROTATED_FIELDS, index)
         kept, root = list_to_search(group_of(groups, index), box, in_grid >> index & 1 != 0, shape, workspace)
-        groups.roots[index] = root
+        lists[index], groups.roots[index] = address_of(kept), root
         if root:
-            in_trees |= 1 << index
+            in_trees, most_kept = in_trees | 1 << index, max(most_kept, kept[0].count)
         else:
             count = open_cursor(cursors, count, kept, box, index)
-    suppressed = _scan_chains(cursors, count, bound, shape)
-    return suppressed | search_trees(in_trees, groups.roots, boxes, bound, shape, workspace) if in_trees else suppressed
+    steps, suppressed, undecided = _FEWEST_TREE_STEPS + most_kept // _BOXES_PER_TREE_STEP, int64(0), int64(0)
+    if in_trees:
+        suppressed, undecided = search_trees(in_trees, groups.roots, steps, boxes, bound, shape, workspace)
+    while undecided:
+        index = lowest_bit(undecided)
+        undecided &= undecided - 1
+        count = open_cursor(cursors, count, pointer(lists[index], np.int64), slot(boxes, ROTATED_FIELDS, index), index)
+    return suppressed | _scan_chains(cursors, count, bound, shape)
 
 
 @compiled

@@ -23,7 +23,8 @@ class Groups(NamedTuple):
 
     places: Pointer  # of the chunk's candidates
     cells: Pointer  # room for their columns, lines and buckets in a grid
-    roots: Pointer  # room for the trees that they search
+    lists: Pointer  # room for the lists that they search
+    roots: Pointer  # and for those lists' trees
     swept: Pointer  # room for the kept boxes of a small group
     addresses: Pointer  # by place; 0 until a candidate needs the group
     labels: Pointer
@@ -36,8 +37,9 @@ def new_groups(job: Record, candidates: int, workspace: Record) -> Groups:
     labels = 1 << label_bits if job.suppress.grouping == Grouping.LABEL else 0
     places, addresses = take(workspace, CHUNK, np.int32), take_zeros(workspace, labels + job.level.classes, np.int64)
     swept = take(workspace, FIRST_GRID * UPRIGHT_FIELDS, np.float32)
-    cells, roots = take(workspace, 3 * CHUNK, np.float32), take(workspace, CHUNK, np.int64)
-    return Groups(places, cells, roots, swept, addresses, take(workspace, labels, np.int64), label_bits)
+    cells = take(workspace, 3 * CHUNK, np.float32)
+    lists, roots = take(workspace, CHUNK, np.int64), take(workspace, CHUNK, np.int64)
+    return Groups(places, cells, lists, roots, swept, addresses, take(workspace, labels, np.int64), label_bits)
 
 
 @inlined

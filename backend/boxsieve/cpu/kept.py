@@ -87,14 +87,17 @@ def list_to_search(
 
 
 @inlined
+def _add_to_list(boxes: Record, box: Pointer, shape: Geometry, workspace: Record) -> None:
+    boxes.chain = append(boxes.chain, box, shape.rotated, workspace)
+    boxes.count += 1
+    if boxes.tree:
+        boxes.tree = add_to_tree(boxes.tree, box, shape, workspace)
+
+
+@inlined
 def _add_to_grid_or_overflow(group: Record, box: Pointer, shape: Geometry, workspace: Record) -> None:
     if not add_to_grid(group.grid, box, shape, workspace):
-        overflow = group.overflow
-        overflow.count += 1
-        if overflow.tree:
-            overflow.tree = add_to_tree(overflow.tree, box, shape, workspace)
-        else:
-            overflow.chain = append(overflow.chain, box, shape.rotated, workspace)
+        _add_to_list(group.overflow, box, shape, workspace)
 
 
 @compiled
@@ -117,13 +120,9 @@ def _regrid(group: Record, shape: Geometry, workspace: Record) -> None:
 
 @inlined
 def keep(group: Record, box: Pointer, shape: Geometry, workspace: Record) -> None:
-    kept = group.all
-    kept.chain = append(kept.chain, box, shape.rotated, workspace)
-    kept.count += 1
+    _add_to_list(group.all, box, shape, workspace)
     group.has_odd_area |= not has_plain_area(box[AREA * WIDTH])
-    if kept.tree:
-        kept.tree = add_to_tree(kept.tree, box, shape, workspace)
-    if kept.count == group.regrid_at:
+    if group.all.count == group.regrid_at:
         _regrid(group, shape, workspace)
     elif group.grid.buckets:
         _add_to_grid_or_overflow(group, box, shape, workspace)

@@ -225,9 +225,9 @@ def add_to_tree(root: int, box: Pointer, shape: Geometry, workspace: Record) -> 
 
 @compiled
 def search_trees(
-    candidates: int, links: Pointer, boxes: Pointer, bound: np.float32, shape: Geometry, workspace: Record
-) -> int:
-    """Return the bits of `candidates` that a box suppresses in the tree whose root they have in `links`.
+    candidates: int, links: Pointer, steps: int, boxes: Pointer, bound: np.float32, shape: Geometry, workspace: Record
+) -> tuple[int, int]:
+    """Search from each candidate's root in `links`. Return the bits that are suppressed, and undecided after `steps`.
 
     Each goes depth first, and they take a step in turn: their cache misses overlap, and no step needs a branch.
     An entry of a candidate's stack is where a node's children lie, above a bit for each that it has yet to visit.
@@ -241,8 +241,8 @@ def search_trees(
         for index in range(first, first + WIDTH):
             stacks[index], tops[index] = last_entry, address_of(stacks + index)
     share, is_ios, suppressed, at_leaves = least_common_area(bound, shape), shape.metric == Metric.IOS, 0, 0
-    while candidates:
-        left = candidates & ~at_leaves
+    while candidates and steps:
+        left, steps = candidates & ~at_leaves, steps - 1
         while left:
             index = lowest_bit(left)
             left &= left - 1
@@ -271,4 +271,4 @@ def search_trees(
                 at_leaves | int64(child & _LEAF != 0) << index,
             )
     workspace.top = mark
-    return suppressed
+    return suppressed, candidates
