@@ -14,12 +14,11 @@ class RefusalError(Exception):
     `argument` names the argument or tensor at fault, and is None where no single one is.
     """
 
-    def __init__(self, argument: str | None, reason: str) -> None:
+    def __init__(self, argument: str | None, reason: str | None = None) -> None:
+        if reason is None:  # pickle and torch's workers make an error again from its message alone
+            argument, reason = None, str(argument)
         super().__init__(reason if argument is None else f"{argument}: {reason}")
         self.argument, self.reason = argument, reason
-
-    def __reduce__(self) -> tuple[type, tuple[str | None, str]]:
-        return type(self), (self.argument, self.reason)  # so that it can leave a worker process
 
 
 class BadValueError(RefusalError, ValueError):
