@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from boxsieve.core.errors import ConfigError
 from boxsieve.steps.model_config import ModelConfig, tensor_configs
@@ -21,10 +22,15 @@ def read_config(arguments: Mapping[str, str]) -> ModelConfig:
     return ModelConfig(
         name=arguments["model_name"],
         parameters=parameters,
-        inputs=tensor_configs(config["input"]),
+        inputs=tensor_configs([_as_received(each) for each in config["input"]]),
         outputs=tensor_configs(config["output"]),
         folder=Path(arguments["model_repository"]),
         version=arguments["model_version"],
         max_batch_size=int(config["max_batch_size"]),
         device_id=int(arguments["model_instance_device_id"]) if on_gpu else None,
     )
+
+
+def _as_received(tensor: dict[str, Any]) -> dict[str, Any]:
+    """With a `reshape`, an input's `dims` hold only for clients."""
+    return tensor | {"dims": tensor["reshape"].get("shape", [])} if "reshape" in tensor else tensor

@@ -23,6 +23,7 @@ from boxsieve.steps.scaling import SCALERS
 from boxsieve.steps.step import Answer, Request, Resources, in_order, together_or_apart
 
 INPUT = "image"
+_ONE_PHOTO = ("TYPE_STRING", (1,)), ("TYPE_STRING", ())  # the second is reshaped to a scalar
 # Per photo: its height and width on the canvas; scale x, y and offset x, y; its own height and width.
 GEOMETRY_OUTPUTS = {
     name: TensorConfig("TYPE_FP32", (size,))
@@ -122,7 +123,7 @@ def _in_grey(header: Image.Image, name: str) -> Image.Image:
 
 
 def _check_tensors(config: ModelConfig, outputs: dict[str, TensorConfig]) -> None:
-    if list(config.inputs) != [INPUT] or config.inputs[INPUT][:2] != ("TYPE_STRING", (1,)):
+    if list(config.inputs) != [INPUT] or config.inputs[INPUT][:2] not in _ONE_PHOTO:
         raise ConfigError(f"expected one input, '{INPUT}', of TYPE_STRING and dims [1], got {dict(config.inputs)}")
     for name, output in config.outputs.items():
         if name in FURTHER_INPUTS:
