@@ -225,8 +225,41 @@ def test_the_librarys_refusals_are_the_released_types_and_carry_the_argument(thr
         assert error.args == (f"iou_threshold: {error.reason}",)
 
 
+@pytest.mark.parametrize(("threshold", "kind"), [(-1, ValueError), ("high", TypeError)])
+def test_they_keep_their_types_out_of_a_data_loaders_worker(threshold, kind):
+    torch = pytest.importorskip("torch")
+
+    def collate(_):
+        return boxsieve.efficient_nms(np.ones((1, 1, 4), "f"), np.ones((1, 1, 1), "f"), iou_threshold=threshold)
+
+    with pytest.raises(kind, match="iou_threshold: expected"):
+        list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate))
+
+
 def test_a_level_is_refused_under_its_served_name():
     tensors = random_request("generate_fpn_proposals", np.random.default_rng(0)).tensors
     tensors["bbox_deltas_3"] = tensors["bbox_deltas_3"][:, :5]
     (answer,) = build_step(config_of("generate_fpn_proposals")).execute([Request(tensors, {})])
     assert answer.argument == "bbox_deltas_3"
+
+
+def wired(**tensors):
+    """Each value is the fused model's name for a step's tensor, and its config."""
+    return [{"name": name, "tensor": source, **each._asdict()} for name, (source, each) in tensors.items()]
+
+
+def test_only_a_finishing_step_may_read_what_another_writes_after_the_batch():
+    count, boxes, scores = KEPT["num_detections"], floats(3, 4), floats(3, 1)
+    parameters = {
+        "operator": "fused",
+        "steps": ["corners", "nms"],
+        "corners.operator": "corners",
+        "corners.inputs": wired(num_detections=("count", count), detection_boxes=("turned", floats(3, 5))),
+        "corners.outputs": wired(detection_boxes=("upright", boxes), detection_corners=("points", floats(3, 4, 2))),
+        "nms.operator": "efficient_nms",
+        "nms.max_output_boxes": 3,
+        "nms.inputs": wired(boxes=("upright", boxes), scores=("scores", scores)),
+        "nms.outputs": wired(detection_boxes=("kept", boxes)),
+    }
+    with pytest.raises(ConfigError, match="step 'nms': 'upright' is a finishing step's output"):
+        load(parameters, {"count": count, "turned": floats(3, 5), "scores": scores}, {"kept": boxes})

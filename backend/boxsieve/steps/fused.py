@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from boxsieve.core.engine import Array
 from boxsieve.core.errors import ConfigError, RefusalError
+from boxsieve.steps.finish.base import FinishingStep
 from boxsieve.steps.model_config import ModelConfig, TensorConfig, tensor_configs
 from boxsieve.steps.step import Answer, Request, Resources, Step, in_order
 
@@ -28,7 +29,7 @@ class FusedStep:
         self, config: ModelConfig, resources: Resources, build_step: Callable[[ModelConfig, Resources], Step]
     ) -> None:
         self._gpu, self._output_names = resources.gpu, tuple(config.outputs)
-        known, steps = dict(config.inputs), []
+        known, steps, written_late = dict(config.inputs), [], set[str]()
         for name in config.parameter("steps", tuple[str, ...]):
             (inputs, input_map), (outputs, output_map) = (
                 _tensors(config, f"{name}.{x}") for x in ("inputs", "outputs")
@@ -40,6 +41,13 @@ class FusedStep:
                 step = build_step(config.of_step(name, inputs, outputs), resources)
             except (ConfigError, RefusalError) as error:
                 raise ConfigError(f"step '{name}': {error}") from error
+            if isinstance(step, FinishingStep):
+                written_late.update(output_map.values())
+            elif unwritten := written_late.intersection(input_map.values()):
+                raise ConfigError(
+                    f"step '{name}': '{min(unwritten)}' is a finishing step's output, which is written only once the "
+                    "other steps have run: join the two in an ensemble"
+                )
             steps.append(_WiredStep(step, input_map, output_map))
         for name, output in config.outputs.items():
             _check_source(f"output '{name}'", output, name, known)
