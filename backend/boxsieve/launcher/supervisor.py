@@ -32,14 +32,14 @@ class Supervisor:
 
     def stop(self, drain: Callable[[TritonProcess], None]) -> None:
         try:
-            with self._launching:
-                self._stopping.set()
+            self._stopping.set()
             # While it loads models, Triton puts off SIGTERM, and has nothing to answer.
             if self.triton and not self.triton.is_loading and self.triton.poll() is None:
                 drain(self.triton)
         finally:  # also on a second Ctrl-C
-            if self.triton:
-                self.triton.kill()
+            with self._launching:  # a start that missed `_stopping` has set `triton` by now
+                if self.triton:
+                    self.triton.kill()
             if self._thread.is_alive():
                 self._thread.join()
 
