@@ -149,6 +149,13 @@ def test_a_batch_on_a_gpu_waits_once_uploads_bytes_and_downloads_only_its_output
     assert server.totals.detections >= sum(answer["num_detections"].item() for answer in (first, *rest)) > 0
 
 
+@pytest.mark.parametrize(("name", "flags"), [("_fused", []), ("_gpu_fused", FOR_TENSORRT)])
+def test_only_a_tensor_model_on_a_gpu_is_handed_inputs_that_lie_on_one(name, flags, exported):
+    configs = read_configs(exported("seg", name, *flags, "--fuse"))
+    taking_them = [name for name, config in configs.items() if "FORCE_CPU_ONLY_INPUT_TENSORS" in config.parameters]
+    assert taking_them == (["seg_gpu_fused_tensor"] if flags else [])
+
+
 def test_a_batchs_photos_decode_in_parallel(exported, monkeypatch):
     monkeypatch.setattr(preprocess.os, "sched_getaffinity", lambda _: {0, 1})
     both_started, decode = threading.Barrier(2, timeout=60), preprocess.decode_photo

@@ -99,6 +99,23 @@ def test_processes_and_threads_that_start_together_compile_once(start, tmp_path)
     assert len(compilers(tmp_path)) == 1
 
 
+def test_normalisers_of_one_signature_that_compile_at_once_are_not_mixed_up(start):
+    program = """
+        import numpy as np
+        from boxsieve.cpu.normalize import CpuNormalizer
+
+        table, lines = np.float32([range(257)] * 3), np.float64([[1, 0]] * 3)
+        pixels = np.arange(36, dtype=np.uint8).reshape(3, 3, 4)
+        for channels_last in {}:
+            image = np.empty((3, 3, 3), np.float32)
+            CpuNormalizer(table, lines, channels_last, False).paint(pixels, 0, 0, image)
+            print(np.array_equal(image if channels_last else np.moveaxis(image, 0, 2), pixels[..., :3]))
+    """
+    together = [start(program.format([channels_last]), imports="") for channels_last in (False, True)]
+    assert list(map(output, together)) == [["True"], ["True"]]
+    assert output(start(program.format([False, True]), imports="")) == ["True", "True"]
+
+
 def test_a_child_that_is_forked_during_the_compile_gets_its_result(start, tmp_path):
     (tmp_path / "hold").touch()
     program = """
