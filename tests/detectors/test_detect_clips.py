@@ -17,7 +17,7 @@ from tests.detectors.clips import packet_places, pictures, write_clip
 from tests.detectors.repositories import export, run
 from tests.detectors.samples import photo
 from tests.detectors.test_clips import distance, played, read
-from tests.detectors.test_photo_formats import FILES
+from tests.detectors.test_photo_formats import phones_portrait
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,7 @@ def test_a_damaged_clip_gives_its_sound_frames_and_fails(detect, clip, tmp_path)
 def test_clips_and_photos_mix_and_no_drawing_overwrites_another_file(detect, tmp_path):
     names = "a.heic", "a.mp4", "a", "empty.mov", "notes.txt", "a_boxes.mp4", "a.png"
     heic, first, unnamed, empty, notes, earlier, png = paths = [tmp_path / each for each in names]
-    heic.write_bytes((FILES / "turned_grid.heic").read_bytes())
+    heic.write_bytes(phones_portrait())
     for each in (first, unnamed, earlier):
         write_clip(each, pictures(2), "matroska")
     empty.touch(), notes.write_text("hello"), photo("coffee", 60, 40).save(png)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import imagecodecs
 import numpy as np
+import pillow_heif
 import pytest
 import tifffile
 from PIL import ExifTags, Image
@@ -53,17 +54,34 @@ def assert_shows(encoded, expected, mean_error=0):
     np.testing.assert_allclose(served, channels_first(pixels), atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["turned_grid", "mirrored", "turned_10_bits", "grey_10_bits"])
-def test_heic_is_upright(name):
-    assert_shows((FILES / f"{name}.heic").read_bytes(), GREY if "grey" in name else RGB, 3)
+def heic(mode, samples, orientation=1, **options):
+    picture, file = pillow_heif.from_bytes(mode, samples.shape[1::-1], samples.tobytes()), io.BytesIO()
+    picture.save(file, quality=75, exif=oriented(orientation).tobytes(), **options)
+    return file.getvalue()
 
 
-@pytest.mark.parametrize("kept", [0.02, 0.1, 0.5, 0.99])
-def test_a_truncated_heic_is_refused(kept):
-    whole = (FILES / "turned_grid.heic").read_bytes()
+def phones_portrait():
+    return heic("RGB", np.asarray(SIDEWAYS), 6, tile_size=64)
 
-    with pytest.raises(ValueError, match=r"^it: the photo cannot be read"):
-        read(whole[: int(kept * len(whole))])
+
+def test_heic_is_upright():
+    assert_shows(phones_portrait(), RGB, 3)
+    assert_shows(heic("RGB", RGB[:, ::-1], 2), RGB, 3)
+    assert_shows(heic("RGB;16", np.asarray(SIDEWAYS, np.uint16) * 257, 6), RGB, 3)
+    assert_shows(heic("I;16", GREY.astype(np.uint16) * 257), GREY, 3)
+
+
+def test_a_truncated_heic_is_refused():
+    whole = phones_portrait()
+    pixels_start = whole.index(b"mdat")
+
+    for cut in (*range(20, len(whole), 97), *range(pixels_start - 8, pixels_start + 16), len(whole) - 1):
+        with pytest.raises(ValueError, match=r"^it: the photo cannot be read"):
+            read(whole[:cut])
+
+
+def test_a_heic_may_have_bytes_after_its_end():
+    assert_shows(phones_portrait() + b"some phone's trailer", RGB, 3)
 
 
 def test_further_libraries_load_on_demand_and_change_nothing_in_the_users_pillow():
@@ -75,11 +93,11 @@ def read(encoded):
     return decode_photo(open_photo(io.BytesIO(encoded), "it"), "it")
 read(pathlib.Path("coffee.png").read_bytes()).save(jpeg := io.BytesIO(), "JPEG", progressive=True)
 read(jpeg.getvalue())
-assert not {"pi_heif", "tifffile", "imagecodecs", "simplejpeg"} & sys.modules.keys()
-read(jpeg.getvalue()[:-2]), read(pathlib.Path("mirrored.heic").read_bytes())
+assert not {"pillow_heif", "tifffile", "imagecodecs", "simplejpeg"} & sys.modules.keys()
+read(jpeg.getvalue()[:-2]), read(sys.stdin.buffer.read())
 assert not ImageFile.LOAD_TRUNCATED_IMAGES and "HEIF" not in Image.OPEN and "cv2" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], cwd=FILES, check=True)
+    subprocess.run([sys.executable, "-c", script], input=phones_portrait(), cwd=FILES, check=True)
 
 
 @pytest.mark.parametrize("kind", JPEGS)

@@ -10,7 +10,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
 
-from boxsieve.core.errors import BadValueError, BoxsieveError, RefusalError, import_extra
+from boxsieve.core.errors import BadValueError, BoxsieveError, RefusalError
+from boxsieve.steps.photo_formats.heic import BRANDS, open_heic
 from boxsieve.steps.photo_formats.jpeg import JpegWithoutResolution, load_jpeg
 from boxsieve.steps.photo_formats.orientation import QUARTER_TURNS, UPRIGHT, read_orientation, stored_size, turn_upright
 from boxsieve.steps.photo_formats.png import load_png
@@ -20,7 +21,6 @@ from boxsieve.steps.photo_formats.tiff import DeepTiff, is_misread
 # Pillow reads more, but some of the rest start other programs, which no request should be able to do.
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
 FORMATS = (*PILLOW_FORMATS, "HEIC")
-_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
 class NotAPhotoError(BadValueError):
@@ -83,8 +83,8 @@ def _open_other(file: BinaryIO, name: str) -> Image.Image:
         return JpegWithoutResolution(file)
     if start.startswith(tuple(PREFIXES)):
         return DeepTiff(file)
-    if start[4:8] == b"ftyp" and start[8:] in _HEIF_BRANDS:  # registering the reader would change the user's Pillow
-        return import_extra("pi_heif", "client").HeifImageFile(file)
+    if start[4:8] == b"ftyp" and start[8:] in BRANDS:
+        return open_heic(file)
     raise NotAPhotoError(name, f"not a photo: expected one of {', '.join(FORMATS)}")
 
 
