@@ -132,8 +132,18 @@ def test_an_end_marker_does_not_hide_missing_pixels(kind):
         read(whole[: len(whole) * 2 // 3] + END_MARKER)
 
 
-def test_a_jpeg_that_really_ends_in_grey_is_read():
-    assert (read(encode(Image.new("RGB", (40, 30), (128, 128, 128)), "JPEG")) == 128).all()
+@pytest.mark.parametrize("end", [END_MARKER, END_MARKER + b"a trailer", b"", bytes(20)])
+def test_a_jpeg_that_really_ends_in_grey_is_read(end):
+    assert (read(encode(Image.new("RGB", (40, 30), (128, 128, 128)), "JPEG")[:-2] + end) == 128).all()
+
+
+def test_a_harmless_warning_matters_only_without_an_end_marker():
+    whole = encode(PICTURE, "JPEG", progressive=True)
+    untidy = whole.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
+
+    assert_shows(untidy, read(whole))
+    with pytest.raises(ValueError, match=r"no end marker, and may be truncated: .*extraneous bytes"):
+        read(untidy[:-2])
 
 
 def exif_with(*entries):

@@ -40,7 +40,7 @@ def load_jpeg(photo: JpegImageFile) -> Image.Image:
         return _with_end_marker(file.read(), photo.mode)
     if photo.getpixel((photo.width - 1, photo.height - 1)) == _FILLER.get(photo.mode) and not file.closed:
         file.seek(0)
-        if _MISSING_DATA.search(_first_warning(file.read())):
+        if _MISSING_DATA.search(_first_warning(file.read() + _END)):
             raise OSError(_TRUNCATED)
     return photo
 
@@ -50,7 +50,7 @@ def _with_end_marker(encoded: bytes, mode: str) -> Image.Image:
     if not _has_every_scan(encoded):
         raise OSError(_TRUNCATED)
     if warning := _first_warning(encoded):
-        raise OSError(f"{_TRUNCATED}: {warning}")
+        raise OSError(f"the file has no end marker, and may be truncated: {warning}")
     photo = JpegWithoutResolution(io.BytesIO(encoded))
     photo.draft(mode, None)
     photo.load()
