@@ -317,6 +317,14 @@ def test_a_tiff_of_packed_samples_gives_the_picture(pixels, bits, options):
     assert_shows(packed_tiff(pixels, bits, **options), pixels)
 
 
+def retagged_tiff(tags, **options):
+    file = io.BytesIO(tiff(deepened(GREY, 16), photometric="miniswhite", compression="zlib", **options))
+    with tifffile.TiffFile(file) as opened:
+        for name, value in tags.items():
+            opened.pages.first.tags[name].overwrite(value, dtype="I")
+    return file.getvalue()
+
+
 PLANAR = deepened(RGB, 16)
 
 
@@ -330,6 +338,9 @@ PLANAR = deepened(RGB, 16)
         (tiff(PLANAR, photometric="cielab"), "expected grey, RGB or CMYK, got CIELAB"),
         (tiff(PLANAR, planarconfig="separate", compression="png"), "got PNG"),
         (tiff(~deepened(GREY, 16), photometric="miniswhite", tile=(4096, 4112), compression="zstd"), "far larger"),
+        (retagged_tiff({"TileWidth": 1 << 20}, tile=(16, 16)), "1048576 x 16 are far larger"),
+        (retagged_tiff({"StripOffsets": [300] * 96, "StripByteCounts": [9000] * 96}, rowsperstrip=1), "overlap"),
+        (retagged_tiff({"ImageLength": 600_000}, rowsperstrip=1), "at most 500,000 strips"),
         (imagecodecs.jpeg8_encode(deepened(GREY, 12), bitspersample=12), "12-bit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

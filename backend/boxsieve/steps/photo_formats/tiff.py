@@ -19,7 +19,8 @@ _PLANAR, _UNSIGNED = 2, 1
 _MAXIMUM_TAGS = (Base.MaxSampleValue, Base.SMaxSampleValue)
 # tifffile knows many more, whose decoders take their sizes from the data and not from the header that was checked.
 _COMPRESSIONS = ("NONE", "LZW", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "LZMA", "ZSTD")
-_LARGEST_SPARE_TILE = 4096 * 4096  # pixels of a tile that is larger than its picture
+_SPARE_PIXELS = 4096 * 4096  # that tiles may have beyond the picture, since they are decoded whole
+_MOST_PIECES = 500_000  # 120 million pixels in TIFF's smallest tiles; each costs a call in Python
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # or each refusal is also printed
 
@@ -63,6 +64,8 @@ class DeepTiff(ImageFile.ImageFile):
         ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
         if len(page.dataoffsets) < math.prod(page.chunked) or max(ends) > page.parent.filehandle.size:
             raise OSError("the file is truncated")  # tifffile would fill the gap with zeros
+        if sum(page.databytecounts) > page.parent.filehandle.size:
+            raise OSError("its strips or tiles overlap in the file")  # each would read the same bytes anew
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [planes,height,width,samples in a plane]
         samples = np.moveaxis(planes, 0, 2).reshape(self.height, self.width, -1)[..., : len(self.mode)]
         bits = _stated_bits([page.tags.valueof(tag) for tag in _MAXIMUM_TAGS], page.bitspersample)
@@ -89,8 +92,12 @@ def _check_layout(page: Any, photometric: int) -> None:
         raise ValueError(f"expected one layer of {colours} samples a pixel, or one more for alpha, got {got}")
     if (compression := getattr(page.compression, "name", page.compression)) not in _COMPRESSIONS:
         raise ValueError(f"expected such samples under one of {', '.join(_COMPRESSIONS)}, got {compression}")
-    if page.tiledepth * page.tilewidth * page.tilelength > max(page.imagewidth * page.imagelength, _LARGEST_SPARE_TILE):
+    pieces = math.prod(page.chunked) // page.shaped[0]  # in a plane
+    tile, picture = page.tiledepth * page.tilewidth * page.tilelength, page.imagewidth * page.imagelength
+    if tile > max(picture, _SPARE_PIXELS) or pieces * tile > 4 * picture + _SPARE_PIXELS:
         raise ValueError(f"its tiles of {page.tilewidth} x {page.tilelength} are far larger than the picture")
+    if pieces > _MOST_PIECES:
+        raise ValueError(f"expected at most {_MOST_PIECES:,} strips or tiles, got {pieces:,}")
 
 
 def _stated_bits(maxima: list[Any], stored_bits: int) -> int:
