@@ -138,6 +138,74 @@ def test_a_frame_that_a_broadcast_lost_is_not_skipped(lost, tmp_path):
     assert_start_of(frames, whole)
 
 
+@pytest.mark.parametrize("codec", ["libx264", "libx265", "mpeg2video"])
+def test_a_broadcast_that_lost_part_of_a_frame_is_not_patched(codec, tmp_path):
+    clip = write_clip(tmp_path / "clip", pictures(30, 192, 128), "mpegts", codec)
+    (whole, _), data = read(clip), clip.read_bytes()
+    place, _ = max(packet_places(clip)[8:16], key=lambda each: each[1])
+    clip.write_bytes(data[: place + 2 * 188] + data[place + 3 * 188 :])
+
+    frames, error = read(clip)
+
+    assert "damaged" in error
+    assert_start_of(frames, whole)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg2video"])
+def test_joined_segments_are_one_clip(codec, tmp_path):
+    clip = write_clip(tmp_path / "clip", pictures(), "mpegts", codec)
+    whole, _ = read(clip)
+    clip.write_bytes(2 * clip.read_bytes())
+
+    frames, error = read(clip)
+
+    assert error is None
+    assert [each.picture for each in frames] == 2 * [each.picture for each in whole]
+    assert frames[-1].time == Fraction(59, 25)
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska", "mpegts", "flv"])
+def test_a_pause_before_the_last_frame_is_no_damage(format, tmp_path):
+    times = [*range(0, 1160, 40), 1400]
+
+    frames, error = read(write_clip(tmp_path / "clip", pictures(), format, milliseconds=times))
+
+    assert error is None
+    assert [1000 * each.time for each in frames] == times
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("asf", "wmv2"), ("mxf", "mpeg2video"), ("ogg", "libvpx"), ("yuv4mpegpipe", "rawvideo")]
+)
+def test_containers_that_hide_damage_are_still_read(format, codec, tmp_path):
+    frames, error = read(write_clip(tmp_path / "clip", pictures(), format, codec))
+
+    assert error is None
+    assert [np.argmin([distance(each.picture, x) for x in pictures()]) for each in frames] == list(range(30))
+    assert [each.time for each in frames] == [Fraction(index, 25) for index in range(30)]
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_a_recorded_stream_begins_at_its_first_key_frame(format, tmp_path):
+    source = write_clip(tmp_path / "source", pictures())
+    with av.open(source) as whole, av.open(tmp_path / "recorded", "w", format) as recorded:
+        stream = recorded.add_stream_from_template(whole.streams.video[0])
+        for packet in [each for each in whole.demux() if each.size][5:]:
+            packet.stream = stream
+            recorded.mux(packet)
+
+    frames, error = read(tmp_path / "recorded")
+
+    assert (len(frames), error) == (18, None)
+    assert_start_of(frames, read(source)[0][12:])
+
+
+def test_colours_that_ffmpeg_cannot_convert_are_not_called_damage(tmp_path):
+    clip = write_clip(tmp_path / "clip", pictures(2), **{"x264-params": "colormatrix=YCgCo"})
+
+    assert "frame 0 cannot be converted to RGB" in read(clip)[1]
+
+
 def test_a_recorded_broadcast_begins_at_its_first_key_frame(tmp_path):
     clip = write_clip(tmp_path / "clip", pictures(), "mpegts")
     whole, _ = read(clip)

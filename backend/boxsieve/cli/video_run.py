@@ -1,6 +1,7 @@
 """A clip through a client: its frames in order, and the clip that `--draw` writes."""
 
 import contextlib
+import re
 from collections import deque
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -14,12 +15,12 @@ from boxsieve.client.options import DetectKeywords
 from boxsieve.client.video.reader import VideoFile, VideoFrame
 from boxsieve.client.video.writer import ClipWriter
 
-_SUFFIXES = (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv", ".wmv")
+_NAMED_AS_CLIP = re.compile(r"\.(mp4|m4v|mov|3gp|mkv|webm|avi|m2?ts|mpe?g|flv|wmv|mxf|ogv|y4m)", re.IGNORECASE)
 
 
 def is_meant_as_clip(path: str) -> bool:
     """By its name or by its content, so that a broken clip fails as a clip."""
-    if Path(path).suffix.lower() in _SUFFIXES:
+    if _NAMED_AS_CLIP.fullmatch(Path(path).suffix):
         return True
     try:
         with VideoFile(path):

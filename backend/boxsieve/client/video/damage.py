@@ -12,8 +12,10 @@ from av.container import InputContainer
 
 # Below the level of an error, but pixels are lost.
 _LOST_PIXELS = re.compile("concealing|undecodable NALU|Error parsing NAL|corrupt|overread|EOI missing", re.IGNORECASE)
-# Errors in name only, which cameras and cutting without re-encoding leave in sound clips.
-_HARMLESS = re.compile(r"\bSEI\b|APP fields|mmco: unref short failure|reference frames .* exceeds max")
+# Errors in name only, which cameras, and cutting or joining without re-encoding, leave in sound clips.
+_HARMLESS = re.compile(
+    r"\bSEI\b|APP fields|mmco: unref short failure|reference frames .* exceeds max|^mpegts: Packet corrupt"
+)
 _TRANSPORT_PACKET_BYTES = (188, 192, 204)
 
 Log = list[tuple[int, str, str]]  # each line's level, writer and text
@@ -40,7 +42,7 @@ def captured_log() -> Iterator[Log]:
 def first_complaint(lines: Log, only_from: str | None = None) -> str | None:
     for level, writer, text in lines:
         is_bad = level <= av.logging.ERROR or (level <= av.logging.INFO and _LOST_PIXELS.search(text))
-        if is_bad and only_from in (None, writer) and not _HARMLESS.search(text):
+        if is_bad and only_from in (None, writer) and not _HARMLESS.search(f"{writer}: {text}"):
             return text.strip()
     return None
 

@@ -15,7 +15,6 @@ _OPTIONS = {"err_detect": "crccheck+bitstream+buffer", "max_pixels": str(PhotoLi
 _USUAL_RATE = 25
 # Containers, by FFmpeg's names.
 _DECODING_ORDER_ONLY = ("avi", "h264", "hevc")  # they do not store when a reordered frame is shown
-_WITHOUT_AN_END = ("mpegts", "mpeg", "flv")  # any part of such a file is a file too
 _WITH_EVERY_FRAME_LISTED = ("mov", "avi")
 
 
@@ -45,7 +44,7 @@ class StrictDecoder:
 
     def frames(self) -> Iterator[av.VideoFrame]:
         """Raise `DamageError` after the last sound frame."""
-        last, is_steady = None, True
+        last = None
         decoded: list[av.VideoFrame] = []
         in_hand = None
         try:
@@ -58,18 +57,16 @@ class StrictDecoder:
                 while decoded:
                     if decoded[0].is_corrupt:
                         raise DamageError("the decoder could not make a whole frame")
-                    if last is not None and self._has_gap(last, decoded[0]):
-                        is_cut_off = packet is None and self._format in _WITHOUT_AN_END
-                        if self._warning or (is_steady and is_cut_off):
-                            raise DamageError(self._warning or "that frame is missing")
-                        is_steady = False  # a clip of varying rate
+                    if self._warning and last is not None and self._has_gap(last, decoded[0]):
+                        raise DamageError(self._warning)
                     yield (last := decoded.pop(0))
         except DamageError:
             yield from self._held_back(decoded, last, in_hand)
             raise
 
     def _decode(self, packet: av.Packet | None, decoded: list[av.VideoFrame]) -> None:
-        if packet is not None and packet.is_corrupt:
+        # MPEG-TS also flags a whole frame where two files were joined. So the decoder judges, but HEVC's cannot.
+        if packet is not None and packet.is_corrupt and (self._format != "mpegts" or self._decoder.name == "hevc"):
             raise DamageError("a frame's data is incomplete")
         with raising_on_damage():
             decoded += self._decoder.decode(packet)
@@ -100,7 +97,7 @@ class StrictDecoder:
     def _packets(self) -> Iterator[av.Packet | None]:
         """Yield the stream's packets, and then None, which drains a decoder."""
         packets, count, last_dts = self._container.demux(self._stream), 0, None
-        has_begun = self._format not in _WITHOUT_AN_END  # a recorded broadcast begins between key frames
+        has_begun = False  # a recording of a stream begins between key frames
         while True:
             with raising_on_damage(self._container.format.name) as lines:
                 packet = next(packets, None)

@@ -15,9 +15,8 @@ from boxsieve.client.video.decoder import StrictDecoder
 from boxsieve.core.errors import BadValueError
 
 # FFmpeg's names. It reads many more, but some, such as playlists, make it open other files and URLs.
-# In others, such as WMV and MXF, it passes over damage without a word.
-_DEMUXERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "h264", "hevc")
-_EXPECTED = "MP4, MOV, Matroska, WebM, AVI, MPEG-TS, MPEG-PS, FLV, or raw H.264 or HEVC"
+_DEMUXERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "mxf", "ogg", "yuv4mpegpipe", "h264", "hevc")
+_EXPECTED = "MP4, MOV, Matroska, WebM, AVI, MPEG-TS, MPEG-PS, FLV, WMV, MXF, Ogg, Y4M, or raw H.264 or HEVC"
 _OPEN_OPTIONS = {"format_whitelist": ",".join(_DEMUXERS), "protocol_whitelist": "none", "flv_full_metadata": "1"}
 # By the signs of a display matrix's first two rows.
 _TURNS = {
@@ -98,8 +97,10 @@ class VideoFile:
                 previous = VideoFrame(picture, time, self._decoder.duration_of(frame), look)
                 yield previous
                 count += 1
-        except (DamageError, av.FFmpegError) as error:
+        except DamageError as error:
             raise BadValueError(self.path, f"the clip is damaged at frame {count}: {error}") from error
+        except av.FFmpegError as error:
+            raise BadValueError(self.path, f"frame {count} cannot be converted to RGB: {error.strerror}") from error
         if not count:
             raise BadValueError(self.path, "the clip has no frames")
 
