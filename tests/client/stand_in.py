@@ -50,6 +50,7 @@ class StandIn(service_pb2_grpc.GRPCInferenceServiceServicer):
     def __init__(self):
         self.parameters, self.further = {"class_names": json.dumps(["ant", "bee"])}, []
         self.before_answer, self.finds = lambda context: None, find_painted
+        self.before_config = lambda context: None
         self.received, self.requests = [], []
 
     def __enter__(self):
@@ -63,6 +64,7 @@ class StandIn(service_pb2_grpc.GRPCInferenceServiceServicer):
         self._server.stop(0).wait(PATIENCE)
 
     def ModelConfig(self, request, context):
+        self.before_config(context)
         if request.name != MODEL:
             context.abort(grpc.StatusCode.NOT_FOUND, f"Request for unknown model: '{request.name}' is not found")
         outputs = [{"name": f"detection_{name}", "dims": DIMS[name]} for name in self._outputs()]

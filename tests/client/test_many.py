@@ -13,8 +13,8 @@ import grpc
 import numpy as np
 import pytest
 
-from boxsieve.client import AsyncClient, BoxsieveError, Client, retries, window
-from tests.client.stand_in import MODEL, paint
+from boxsieve.client import AsyncClient, BoxsieveError, Client, retries, session, window
+from tests.client.stand_in import MODEL, find_painted, paint
 from tests.serving.live import PATIENCE, wait_for
 
 FULL = grpc.StatusCode.UNAVAILABLE, "Exceeds maximum queue size"
@@ -200,6 +200,48 @@ def test_the_deadline_ends_a_photo_on_a_busy_or_silent_server_and_the_run_on_a_l
     stand_in.__exit__()
     with pytest.raises(BoxsieveError, match=r"did not come back within 0\.1 s"):
         list(client.detect_many(MODEL, [numbered(0)], return_errors=True))
+
+
+def test_waiting_behind_the_clients_own_requests_loses_no_photo(stand_in):
+    stand_in.finds = lambda pixels: time.sleep(pixels[0, 0, 1] / 3) or find_painted(pixels)  # each waits its turn
+
+    with Client(stand_in.url, deadline=2) as client:
+        assert numbers(client.detect_many(MODEL, map(numbered, range(8)))) == list(range(8))
+
+
+def test_a_lost_server_gets_one_deadline_however_many_requests_wait(stand_in, monkeypatch):
+    monkeypatch.setattr(retries, "_SHORTEST_TRY_SECONDS", PATIENCE)
+    with Client(stand_in.url, deadline=0.2) as client:
+        client.describe(MODEL)
+        stand_in.before_answer = failing(10**9, grpc.StatusCode.UNAVAILABLE, "Server is stopping")
+        with ThreadPoolExecutor(30) as threads:
+            errors = [threads.submit(client.detect, MODEL, numbered(0)) for _ in range(30)]
+
+    assert all("did not come back within 0.2 s" in str(each.exception()) for each in errors)
+    assert len(stand_in.received) <= 30 * 7  # the pauses between that many tries add up to 0.2 s
+
+
+def test_a_config_that_comes_late_is_asked_for_again(client, stand_in, monkeypatch):
+    monkeypatch.setattr(session, "_FRESH_SECONDS", 0)
+    client.describe(MODEL)
+    monkeypatch.setattr(session, "_QUERY_SECONDS", 0.2)
+    delays = iter([0.5])
+    stand_in.before_config = lambda context: time.sleep(next(delays, 0))
+
+    assert numbers([client.detect(MODEL, numbered(7))]) == [7]
+
+
+def test_a_request_whose_time_runs_out_does_not_expire_in_the_server(stand_in):
+    released, contexts = threading.Event(), []
+    stand_in.before_answer = lambda context: contexts.append(context) or released.wait(PATIENCE)
+
+    with Client(stand_in.url, deadline=2) as client:
+        with pytest.raises(TimeoutError, match="gave no answer in time"):
+            client.detect(MODEL, numbered(0))
+        seen = [(each.is_active(), each.time_remaining() > 1e9) for each in contexts]
+        released.set()
+
+    assert seen == [(True, True)]
 
 
 def test_closing_the_generator_drops_the_unsent_tiles(connect, stand_in):

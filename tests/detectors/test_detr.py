@@ -133,7 +133,7 @@ def test_half_precision_finds_the_same_objects(repositories):
 
 @pytest.mark.skipif(not COCO_SAMPLE.is_dir(), reason="set BOXSIEVE_COCO_SAMPLE to the folder of the COCO sample")
 def test_average_precision_on_the_coco_sample(server):
-    flags = "--model", "no_nms", "--score-threshold", 0, "--deadline", 15 * PATIENCE  # all 15 photos queue at once
+    flags = "--model", "no_nms", "--score-threshold", 0
 
     report = evaluate(server, COCO_SAMPLE, COCO_SAMPLE / "instances.json", *flags)
 

@@ -21,7 +21,7 @@ def add_client_flags(parser: argparse.ArgumentParser, nms_description: str) -> N
     flags.add_nms_flags(parser, nms_description)
     add_tile_flags(parser)
     add = parser.add_argument_group("Connection").add_argument
-    add("--deadline", type=float, metavar="SECONDS", help="for a request, with its retries (default: 300)")
+    add("--deadline", type=float, metavar="SECONDS", help="for a request in its turn, with retries (default: 300)")
     add("--wait", action="store_true", help="wait that long for a server that is still starting")
     add("--header", type=_header, action="append", metavar="'NAME: VALUE'", help="for a proxy; may be repeated")
     add("--tls", action="store_true", help="encrypt the connection; each of the next four implies it")

@@ -67,7 +67,8 @@ class CallError(Exception):
 class Connection:
     """It belongs to no event loop, unlike a channel of `grpc.aio`, so any thread's loop may use it.
 
-    A call that has been sent is left to end, even if its caller is cancelled: cancelling calls can crash Triton 2.51.
+    An inference that has been sent is left to end, even if its caller is cancelled or its time runs out: one that is
+    cancelled, or whose gRPC deadline expires, can crash Triton 2.51. The server's queues bound how many there are.
     """
 
     def __init__(self, url: str, headers: Mapping[str, str], tls: Tls | bool) -> None:
@@ -81,12 +82,16 @@ class Connection:
         """`request` is a message or its bytes. Raises `CallError`."""
         self._check_is_open()
         parse = getattr(service_pb2, f"{method}Response").FromString
+        grpc_seconds = None if method == "ModelInfer" else seconds
         call = self._channel.unary_unary(_SERVICE + method, response_deserializer=parse).future(
-            request if isinstance(request, bytes) else request.SerializeToString(), seconds, self._headers
+            request if isinstance(request, bytes) else request.SerializeToString(), grpc_seconds, self._headers
         )
         self._calls.add(call)  # gRPC cancels a call that nobody holds
         call.add_done_callback(self._calls.discard)
-        await _ended(call)
+        try:
+            await asyncio.wait_for(_ended(call), seconds)
+        except TimeoutError:
+            raise CallError(Cause.SILENT, "no answer in time") from None
         if call.code() is not grpc.StatusCode.OK:
             self._check_is_open()
             message = call.details() or call.code().name

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable
@@ -12,10 +13,9 @@ from boxsieve.core.errors import BadValueError, BoxsieveError
 
 Result = TypeVar("Result")
 
-DEADLINE_SECONDS = 300.0  # a large detector on a CPU can take minutes over a full queue
+DEADLINE_SECONDS = 300.0  # a large detector on a CPU can take minutes over a batch
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
-_SHORTEST_TRY_SECONDS = 1.0  # Triton 2.51 can crash when a call's time runs out just as it arrives
-_LONGEST_TRY_SECONDS = 1e6  # gRPC takes an infinite time as one that has passed
+_SHORTEST_TRY_SECONDS = 1.0  # so that the last try can still be answered
 
 _log = logging.getLogger("boxsieve.client")
 _jitter = random.Random()  # a program that seeds `random` must not make its clients retry in step
@@ -26,16 +26,28 @@ class Retries:
         if not deadline > 0:
             raise BadValueError("deadline", f"expected a positive number of seconds, got {deadline}")
         self._connection, self._deadline, self._waits_for_start = connection, deadline, wait
-        self._is_away = False
+        self._is_away, self._running = False, 0
 
     async def run(self, attempt: Callable[[float], Awaitable[Result]], photo: str | None = None) -> Result:
-        """`attempt` gets the seconds that it may take. An error starts with `photo`."""
-        end, pause = time.monotonic() + self._deadline, _FIRST_PAUSE_SECONDS
+        """`attempt` gets the seconds that it may take. An error starts with `photo`.
+
+        A request may have to wait for all that this client has on their way, so each of those adds a deadline.
+        """
+        self._running += 1
+        try:
+            return await self._run_until(time.monotonic() + self._running * self._deadline, attempt, photo)
+        finally:
+            self._running -= 1
+
+    async def _run_until(self, end: float, attempt: Callable[[float], Awaitable[Result]], photo: str | None) -> Result:
+        pause, back_by = _FIRST_PAUSE_SECONDS, math.inf
         while True:
             try:
-                result = await attempt(min(max(end - time.monotonic(), _SHORTEST_TRY_SECONDS), _LONGEST_TRY_SECONDS))
+                result = await attempt(max(end - time.monotonic(), _SHORTEST_TRY_SECONDS))
             except CallError as error:
-                if not self._may_pass(error) or (left := end - time.monotonic()) <= 0:
+                # A server that is away works on no other request, so it gets one deadline.
+                back_by = math.inf if error.cause is Cause.BUSY else min(back_by, time.monotonic() + self._deadline)
+                if not self._may_pass(error) or (left := min(end, back_by) - time.monotonic()) <= 0:
                     raise self._final(error, photo) from None
                 self._log_retry(error, photo)
             else:
@@ -45,7 +57,7 @@ class Retries:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _may_pass(self, error: CallError) -> bool:
-        if error.cause is Cause.AWAY:  # an address that has never answered is more likely wrong
+        if error.cause in (Cause.AWAY, Cause.SILENT):  # an address that has never answered is more likely wrong
             return self._connection.has_answered or self._waits_for_start
         return error.cause in (Cause.BUSY, Cause.NO_MODEL)
 

@@ -24,8 +24,9 @@ class Client:
     """Triton's gRPC service at `url`, as "host:port". Any number of threads may share one.
 
     `headers` go with every call. `tls` is True, or a `Tls` with files. A request that meets a full queue, a timeout
-    in one, or a server that went away is sent again for `deadline` seconds. An address that has never answered fails at
-    once, unless `wait` says that its server may still be starting.
+    in one, or a server that went away is sent again. It has `deadline` seconds in all, and as many again for each
+    request of this client that is ahead of it. An address that has never answered fails at once, unless `wait` says
+    that its server may still be starting.
     """
 
     def __init__(
