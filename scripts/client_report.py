@@ -120,8 +120,8 @@ def memory(yolox: Path, photos: list[Path], scratch: Path) -> None:
     photo.save(hundred, quality=90, exif=sideways)
     photo.convert("RGBA").save(transparent, compress_level=0)
     tile = ["--tile", "1280"]
-    runs = {
-        "24 JPEGs of 50 megapixels": [*[fifty] * 24],
+    runs: dict[str, list[Path | str]] = {
+        "24 JPEGs of 50 megapixels": [fifty] * 24,
         "Two sideways JPEGs of 100 megapixels, in tiles": [hundred, hundred, *tile],
         "An RGBA PNG of 100 megapixels, in tiles": [transparent, *tile],
     }
