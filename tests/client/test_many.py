@@ -221,6 +221,24 @@ def test_a_lost_server_gets_one_deadline_however_many_requests_wait(stand_in, mo
     assert len(stand_in.received) <= 30 * 7  # the pauses between that many tries add up to 0.2 s
 
 
+def test_a_photo_that_crashes_the_server_is_given_up_and_the_run_goes_on(connect, stand_in):
+    crashes, refusals = itertools.count(), []
+
+    def crash_on_the_second_photo(context):
+        if stand_in.received[-1] != stand_in.received[0] and next(crashes) < 10:
+            refusals.extend(["Connection refused"] * 2)
+            context.abort(grpc.StatusCode.UNAVAILABLE, "Socket closed")
+
+    stand_in.before_answer = crash_on_the_second_photo
+    stand_in.before_config = lambda context: refusals and context.abort(grpc.StatusCode.UNAVAILABLE, refusals.pop())
+
+    answers = connect().detect_many(MODEL, map(numbered, (0, 1, 0)), in_flight=1, return_errors=True)
+
+    first, error, last = numbers(answers)
+    assert (first, last, next(crashes)) == (0, 0, 3)
+    assert str(error).startswith("photos[1]: the server went away 3 times")
+
+
 def test_a_config_that_comes_late_is_asked_for_again(client, stand_in, monkeypatch):
     monkeypatch.setattr(session, "_FRESH_SECONDS", 0)
     client.describe(MODEL)

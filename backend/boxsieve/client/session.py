@@ -18,6 +18,7 @@ from boxsieve.client.tiles import Crop, encode_view, plan_views
 # Less than a restart takes, so that a model which was exported anew never gets the earlier one's labels.
 _FRESH_SECONDS = 1.0
 _QUERY_SECONDS = 30  # no queue lies before a config, so this much silence is no server
+_MOST_LOSSES = 3  # a photo that crashes its server must not keep it down
 _TILE_PIXELS_IN_FLIGHT = 7_000_000  # of one photo, so that large tiles do not hold it several times over
 
 
@@ -35,14 +36,24 @@ class Session:
     ) -> Detections:
         """`encode` runs in a thread. While a request waits, only its final bytes are held."""
         written: dict[Description, bytes] = {}
+        was_lost, losses = False, 0
 
         async def attempt(seconds: float) -> Detections:
-            description = await self._description(model, seconds)
+            nonlocal was_lost, losses
+            try:
+                description = await self._description(model, seconds)
+            except CallError as error:  # only now is it certain that the server went down, and did not just refuse
+                was_lost, losses = False, losses + was_lost
+                if losses == _MOST_LOSSES:
+                    cause = "it, or another photo in flight, may crash the server"
+                    raise CallError(Cause.FAILED, f"the server went away {losses} times over it: {cause}") from error
+                raise
             if description not in written:
                 written[description] = await asyncio.to_thread(lambda: write_request(description, encode(), parameters))
             try:
                 response = await self.connection.call("ModelInfer", written[description], seconds)
             except CallError as error:
+                was_lost = error.cause is Cause.AWAY
                 if error.cause is not Cause.BUSY:
                     self._fresh_until.pop(model, None)
                 raise
