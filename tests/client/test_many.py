@@ -6,6 +6,7 @@ import gc
 import itertools
 import threading
 import time
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -103,6 +104,22 @@ def test_nothing_that_was_yielded_is_kept(connect):
         gc.collect()
 
         assert not any(each() for each in yielded[:90])
+
+
+@pytest.mark.parametrize("photo", [bytearray(3_000_000), np.zeros((1000, 1000, 3), np.uint8)], ids=["client's", "server's"])
+def test_errors_do_not_hold_their_photos(photo, client, stand_in):
+    stand_in.before_answer = lambda context: stand_in.received.clear() or context.abort(grpc.StatusCode.INTERNAL, "no")
+
+    tracemalloc.start()
+    try:
+        errors = list(client.detect_many(MODEL, (photo.copy() for _ in range(20)), in_flight=1, return_errors=True))
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert [isinstance(each, ValueError) for each in errors] == [True] * 20
+    assert held < 5 * 3_000_000
 
 
 def test_a_slow_source_does_not_hold_answers_back(client, stand_in):

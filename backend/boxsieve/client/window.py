@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import os
-import traceback
 from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, Self, TypeAlias, TypeVar
@@ -66,7 +65,8 @@ class Window(Generic[Future]):
         if isinstance(outcome, Exception):
             if not (return_errors and isinstance(outcome, _PHOTO_ERRORS)):
                 raise outcome
-            traceback.clear_frames(outcome.__traceback__)  # else a list of errors would hold their photos
+            # Else a list of errors would hold their photos, through the frames of each exception in the chain.
+            outcome.__traceback__ = outcome.__context__ = outcome.__cause__ = None
         return outcome
 
     def _bytes_needed(self, photo: Photo | Exception) -> int:
