@@ -361,6 +361,15 @@ def test_a_forgotten_client_leaves_no_thread(stand_in):
     wait_for(lambda: "boxsieve" not in [each.name for each in threading.enumerate()])
 
 
+def test_comparing_the_list_of_labels_does_not_select_nothing(client):
+    found = client.detect(MODEL, numbered(1))
+
+    assert found[np.isin(found.labels, "bee")].labels == ["bee"]
+    assert not found[:0][np.isin(found[:0].labels, "bee")]
+    with pytest.raises(TypeError, match=r"use np\.isin"):
+        found[found.labels == "bee"]
+
+
 def test_labels_follow_a_new_export(client, stand_in):
     assert [client.detect(MODEL, numbered(number)).labels for number in (1, 2)] == [["bee"], ["2"]]
     stand_in.parameters["class_names"] = '["x", "y"]'

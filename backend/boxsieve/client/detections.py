@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from boxsieve.client.inputs import PhotoLike, read_photo
-from boxsieve.core.errors import BadValueError, import_extra
+from boxsieve.core.errors import BadTypeError, BadValueError, import_extra
 from boxsieve.steps.run_lengths import decode_patch
 
 
@@ -49,6 +49,8 @@ class Detections:
         return map(Detection._make, zip(*plain, strict=True))
 
     def __getitem__(self, which: Any) -> Self:
+        if isinstance(which, bool | np.bool_):  # as from comparing `labels`, which is a list
+            raise BadTypeError("rows", f"expected a mask, got {which}: for a label, use np.isin(found.labels, name)")
         rows = np.atleast_1d(np.arange(len(self))[which])
         return replace(
             self,
