@@ -4,6 +4,10 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import os
+import signal
+import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -13,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 import pytest
+from PIL import Image
 
 from boxsieve.client import AsyncClient, BoxsieveError, Client, retries, session, window
 from tests.client.stand_in import MODEL, find_painted, paint
@@ -353,6 +358,40 @@ def test_closing_ends_other_threads_calls_and_its_own_thread(stand_in):
     with pytest.raises(BoxsieveError, match="closed"):
         client.describe(MODEL)
     assert "boxsieve" not in [each.name for each in threading.enumerate()]
+
+
+def test_a_forked_process_is_told_to_make_its_own_client(stand_in):
+    program = f"""
+import os, signal
+from boxsieve.client import Client
+client = Client("{stand_in.url}")
+if os.fork() == 0:
+    signal.alarm(20)
+    client.describe("{MODEL}")
+os.wait()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE)
+
+    assert "BoxsieveError: the client was made before this process forked" in result.stderr
+
+
+def test_ctrl_c_ends_detect_while_the_server_still_holds_its_requests(stand_in, tmp_path):
+    released = threading.Event()
+    stand_in.before_answer = lambda context: released.wait()
+    Image.fromarray(numbered(0)).save(tmp_path / "a.png")
+    program = os.path.join(os.path.dirname(sys.executable), "boxsieve")
+    command = [program, "detect", *[tmp_path / "a.png"] * 20, "--model", MODEL, "--url", stand_in.url]
+
+    # A test run in the background passes on that the signal is ignored.
+    with subprocess.Popen(["env", "--default-signal=INT", *command], stderr=subprocess.PIPE) as process:
+        try:
+            wait_for(lambda: len(stand_in.received) == 8)
+            process.send_signal(signal.SIGINT)
+            assert (process.communicate(timeout=PATIENCE)[1], process.returncode) == (b"", 130)
+        finally:
+            released.set()
+
+    assert len(stand_in.received) == 8
 
 
 def test_a_forgotten_client_leaves_no_thread(stand_in):

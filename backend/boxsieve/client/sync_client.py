@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import os
 import threading
 import weakref
 from collections.abc import Coroutine, Generator, Iterable, Mapping
@@ -42,6 +43,7 @@ class Client:
         self._loop, self._lock = asyncio.new_event_loop(), threading.Lock()
         self._thread = threading.Thread(target=_run_loop, args=(self._loop, self._client), name="boxsieve", daemon=True)
         self._thread.start()
+        self._process = os.getpid()
         self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
         self._stop.atexit = False
 
@@ -122,6 +124,9 @@ class Client:
             raise end
 
     def _start(self, coroutine: Coroutine[Any, Any, Result]) -> concurrent.futures.Future[Result]:
+        if os.getpid() != self._process:  # the loop's thread is not there, so the call would wait forever
+            coroutine.close()
+            raise BoxsieveError("the client was made before this process forked: make one in each process")
         with self._lock:
             if self._stop.alive:
                 return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
