@@ -56,6 +56,9 @@ FORMS = [
     ("names.txt", "# id; name\n0;Käfer\n1;traffic light\n2;no"),
     ("names.csv", 'Report,\n,\nid,name\n"0","Käfer",\n"1","traffic light",\n"2","no",\n,\n'),
     ("names.csv", "sep=;\nname;id\nno;2\nKäfer;0\ntraffic light;1"),
+    ("names.csv", "id,name\n2.0,no\n0.0,Käfer\n1.0,traffic light"),
+    ("names.csv", "no;2.00\nKäfer;0.00\ntraffic light;1.00"),
+    ("names.txt", "2.0,no\n0.0,Käfer\n1.0,traffic light"),
     ("names.tsv", "id\tname\tgroup\n0\tKäfer\tx\n1\ttraffic light\n2\tno\ty"),
     ("names.csv", 'Käfer;\n"traffic light";\nno;\n;'),
     ("names.txt", "1. Käfer\n2. traffic light\n3. no"),
@@ -79,6 +82,7 @@ def test_every_form_gives_the_same_names(name, content, encoding, line_end, tmp_
         ("1 euro", "2 euro"),
         ("1 cent", "2 cents", "1 euro"),
         ("0.5 litre", "1.5 litres"),
+        ("1.0 kg", "2.0 lb"),
         ("1 way", "stop"),
         ("1 way", "2 lanes", "stop"),
         ("#", "a", "# b"),
@@ -117,6 +121,12 @@ def test_a_file_that_does_not_name_classes_is_refused(name, content, cause, tmp_
         read_class_names(tmp_path / name)
 
     assert name in str(refusal.value)
+
+
+def test_numbers_beside_whole_ids_are_names(tmp_path):
+    (tmp_path / "coins.csv").write_text("0.5,0\n1.0,1\n2.0,2")
+
+    assert read_class_names(tmp_path / "coins.csv") == ("0.5", "1.0", "2.0")
 
 
 def test_cocos_categories_name_an_exported_head_by_their_ids(tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,9 @@ from boxsieve.core.errors import BoxsieveError
 from boxsieve.core.text_files import is_yaml, naming, parse_json, parse_yaml, read_text
 
 _KEYS = ("names", "id2label", "categories", "label_list")  # of Ultralytics, Hugging Face, COCO and PaddleDetection
-_NUMBERED_LINE = re.compile(r"([0-9]{1,9})(?:(\s*[:,;\t]|[.)]\s)|\s)\s*(\S.*)")
+_NUMBERED_LINE = re.compile(r"([0-9]{1,9})(?:((?:\.0+)?\s*[:,;\t]|[.)]\s)|\s)\s*(\S.*)")
+# Whole numbers first, since beside them 1.0 is a name. pandas writes the ids of a column that had a gap as floats.
+_CELL_IDS = (re.compile("[0-9]{1,9}"), re.compile(r"[0-9]{1,9}(\.0+)?"))
 _UNUSED_CLASSES = ("N/A", "n/a", "???")
 
 
@@ -106,16 +109,16 @@ def _from_table(text: str) -> tuple[str, ...] | None:
     for rows in tables:
         if all(len(row) == 1 for row in rows):
             continue
-        for column in (0, 1):
-            starts = (place for place, row in enumerate(rows) if len(row) > 1 and _is_id(row[column]))
+        for ids, column in itertools.product(_CELL_IDS, (0, 1)):
+            starts = (place for place, row in enumerate(rows) if len(row) > 1 and ids.fullmatch(row[column]))
             start = next(starts, len(rows))
             heading, body = rows[start - 1] if start else [], rows[start:]
             if len(heading) > 2 and re.search("name|label", heading[1 - column], re.IGNORECASE):
                 body = [row[:2] for row in body]
-            if wrong := [row for row in body if len(row) != 2 or not _is_id(row[column])]:
+            if wrong := [row for row in body if len(row) != 2 or not ids.fullmatch(row[column])]:
                 raise ValueError(f"expected a class id and a name in each row, got {reprlib.repr(wrong[0])}")
             if body:
-                return NumberedNames.of((row[column], row[1 - column]) for row in body)
+                return NumberedNames.of((row[column].partition(".")[0], row[1 - column]) for row in body)
     is_one_column = all(len(row) == 1 for rows in tables for row in rows)
     names = [row[0] for row in min(tables, key=lambda rows: sum(len(row[0]) for row in rows))]
     return (_from_numbered(names) or tuple(names)) if is_one_column else None
