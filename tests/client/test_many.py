@@ -111,7 +111,9 @@ def test_nothing_that_was_yielded_is_kept(connect):
         assert not any(each() for each in yielded[:90])
 
 
-@pytest.mark.parametrize("photo", [bytearray(3_000_000), np.zeros((1000, 1000, 3), np.uint8)], ids=["client's", "server's"])
+@pytest.mark.parametrize(
+    "photo", [bytearray(3_000_000), np.zeros((1000, 1000, 3), np.uint8)], ids=["client's", "server's"]
+)
 def test_errors_do_not_hold_their_photos(photo, client, stand_in):
     stand_in.before_answer = lambda context: stand_in.received.clear() or context.abort(grpc.StatusCode.INTERNAL, "no")
 
