@@ -67,3 +67,23 @@ def test_the_environment_sets_the_number_of_threads():
     assert (
         subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"BOXSIEVE_THREADS": "5"}) == b"5\n"
     )
+
+
+@pytest.mark.parametrize(
+    "late_call",
+    [
+        "atexit.register(call)",
+        "threading.Thread(target=lambda: (threading.main_thread().join(), call())).start()",
+        "threading.stack_size(1 << 60); call()",
+    ],
+    ids=["at exit", "after the main thread", "no thread can start"],
+)
+def test_a_large_batch_runs_when_the_pool_takes_no_work(late_call):
+    program = f"""if True:
+        import atexit, threading, numpy as np, boxsieve
+        arrays = np.tile(np.float32([0, 0, 1, 1]), (3, 8000, 1)), np.ones((3, 8000, 1), np.float32)
+        call = lambda: print(*boxsieve.efficient_nms(*arrays).num_detections.ravel())
+        {late_call}
+    """
+    environment = os.environ | {"BOXSIEVE_THREADS": "3"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, timeout=300) == b"1 1 1\n"

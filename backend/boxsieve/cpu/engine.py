@@ -5,7 +5,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from ctypes import CDLL, addressof, c_char, c_void_p, cast
 from typing import Any
 
@@ -146,8 +146,10 @@ class CpuEngine:
             workspaces[share].execute(SEARCH, table, first, last, survivors.address)
 
         _entry()  # here, since Ctrl-C does not reach the pool's threads
-        others = [self._pool.submit(search_share, share) for share in range(1, shares)]
+        others: list[Future[None]] = []
         try:
+            for share in range(1, shares):
+                others.append(self._start(functools.partial(search_share, share)))
             search_share(0)
             wait(others)
         except BaseException:
@@ -158,6 +160,29 @@ class CpuEngine:
         if steps & PACK:
             survivors.pack(table)
         return survivors
+
+    def _start(self, work: Callable[[], None]) -> Future[None]:
+        """Do the work on the pool, or here if Python is exiting or no thread can start."""
+        done: Future[None] = Future()
+        unclaimed = [work]  # a pool that fails to start a thread has already queued the work
+
+        def run_once() -> None:
+            try:
+                claimed = unclaimed.pop()
+            except IndexError:
+                return
+            try:
+                claimed()
+            except BaseException as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+
+        try:
+            self._pool.submit(run_once)
+        except RuntimeError:
+            run_once()
+        return done
 
     def _workspace(self) -> Workspace:
         try:
