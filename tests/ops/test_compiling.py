@@ -4,6 +4,7 @@ import ast
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -36,8 +37,9 @@ def start(tmp_path):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
 
-        def start(program, imports=KERNEL):
-            command, pipe = [sys.executable, "-c", PRELUDE + imports + textwrap.dedent(program)], subprocess.PIPE
+        def start(program, imports=KERNEL, flags=()):
+            command = [sys.executable, *flags, "-c", PRELUDE + imports + textwrap.dedent(program)]
+            pipe = subprocess.PIPE
             options = {"cwd": tmp_path, "env": environment, "stdout": pipe, "stderr": pipe, "text": True}
             process = stack.enter_context(subprocess.Popen(command, start_new_session=True, **options))
             stack.callback(stop, process.pid)
@@ -225,6 +227,46 @@ def test_a_program_that_cannot_start_python_compiles_by_itself(start, tmp_path, 
     process = start(f"sys.executable = {executable!r}; print(times(3)(7))")
 
     assert (output(process)[-1], compilers(tmp_path)) == ("21", [process.pid])
+
+
+def test_a_frozen_program_is_not_started_again_whatever_its_name(start, tmp_path):
+    process = start("sys.frozen = True; print(times(3)(7))")
+
+    assert (output(process)[-1], compilers(tmp_path)) == ("21", [process.pid])
+
+
+@pytest.mark.parametrize("flag", ["-I", "-E"])
+def test_the_child_ignores_the_environment_that_its_parent_ignores(start, tmp_path, flag):
+    (tmp_path / "sitecustomize.py").write_text("open('was_run', 'w').close()")
+    process = start("os.environ['PYTHONPATH'] = os.getcwd(); print(times(3)(7))", flags=[flag])
+
+    assert output(process) == ["21"] and compilers(tmp_path) != [process.pid]
+    assert not (tmp_path / "was_run").exists()
+
+
+def test_a_program_that_ignores_the_end_of_its_children_gets_their_code(start, tmp_path):
+    process = start("signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(times(3)(7))")
+
+    assert output(process) == ["21"] and compilers(tmp_path) != [process.pid]
+
+
+def test_a_program_that_runs_through_an_upgrade_saves_no_old_code_as_the_new(start, tmp_path):
+    copy = shutil.copytree(PACKAGE, tmp_path / "site" / "boxsieve", ignore=shutil.ignore_patterns("__pycache__"))
+    (copy / "cpu" / "release.py").write_text(
+        "from boxsieve.cpu.compiler import cached_on_disk\n"
+        "def number():\n"
+        "    def kernel(): return 1\n"
+        "    return cached_on_disk(kernel, 'int64()')()\n"
+    )
+    imports = "sys.path.insert(0, os.path.abspath('site')); from boxsieve.cpu import release\n"
+    upgrade = """
+        from pathlib import Path
+        source = Path(release.__file__)
+        source.write_text(source.read_text().replace("return 1", "return 20"))
+        print(release.number())
+    """
+    assert output(start(upgrade, imports)) == ["1"]
+    assert output(start("print(release.number())", imports)) == ["20"]
 
 
 def test_an_error_in_the_source_is_raised_as_numba_words_it(start):

@@ -17,14 +17,16 @@ from boxsieve.core.undisturbed import undisturbed
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import answer_parent; answer_parent()"
 _SEAL_NAME = "answer"
+_ISOLATION = {"ignore_environment": "-E", "no_user_site": "-s"}  # `-I` sets both
 
 
 def run_in_child(pickled_function: bytes) -> bytes | None:
     """Return the bytes that the function returns, or None if it raised or no Python can be started."""
     # In a program that embeds Python or is frozen, this is the program itself.
-    if not Path(sys.executable or "").name.lower().startswith("python"):
+    if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.lower().startswith("python"):
         return None
-    command, pipe, child = [sys.executable, "-c", _PROGRAM, *map(str, sys.path)], subprocess.PIPE, None
+    isolation = [option for flag, option in _ISOLATION.items() if getattr(sys.flags, flag)]
+    command, pipe, child = [sys.executable, *isolation, "-c", _PROGRAM, *map(str, sys.path)], subprocess.PIPE, None
     try:
         with undisturbed():  # a fork in between would keep the child's ends of the pipes open
             child = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)

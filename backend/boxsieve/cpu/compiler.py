@@ -58,14 +58,17 @@ def _compile(function: Any, signature: Any, options: dict[str, Any], key: str) -
 
 def _key(function: Any, signature: Any, options: dict[str, Any]) -> str:
     """Covers all that the machine code depends on."""
-    files = [Path(inspect.getfile(function)), *engine_sources()]
     closure = [cell.cell_contents for cell in function.__closure__ or ()]
     compilers = sys.implementation.cache_tag, np.__version__, code_generator()
-    facts = ascii((function.__name__, closure, signature, options, compilers))
-    return hashlib.sha256(facts.encode() + b"".join(file.read_bytes() for file in files)).hexdigest()
+    facts = ascii((function.__name__, closure, signature, options, compilers, _ENGINE_DIGEST))
+    return hashlib.sha256(facts.encode() + Path(inspect.getfile(function)).read_bytes()).hexdigest()
 
 
 def engine_sources() -> list[Path]:
     package = Path(__file__).parents[1]
     constants = ("job.py", "metric.py", "operand.py", "records.py", "table.py")
     return [*sorted(package.glob("cpu/*.py")), *(package / "core" / name for name in constants)]
+
+
+# Read on import: after an upgrade, a running program would save its old code under the key of the new files.
+_ENGINE_DIGEST = hashlib.sha256(b"".join(file.read_bytes() for file in engine_sources())).hexdigest()
