@@ -94,6 +94,20 @@ def test_every_layout_takes_the_flags_that_choose_boxes(layout, choice, tmp_path
     assert_rows(EmulatedServer(exported(case, tmp_path)).ask("head", PHOTO), case.expected)
 
 
+@pytest.mark.parametrize("size", [(43, 100), (100, 43), (107, 100)])
+def test_yolox_truncates_a_photos_size_also_on_an_oblong_canvas(size, tmp_path):
+    rows = sum(64 * 128 // stride**2 for stride in (8, 16, 32))
+    model = graph({"a": np.random.default_rng(0).random((rows, 8), np.float32)})
+    for axis, side in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], (64, 128), strict=True):
+        axis.dim_value = side
+    server = EmulatedServer(exported(Case(model, "--layout yolox --trust-layout", ALL), tmp_path))
+
+    answer = server.ask("head_preprocess", as_request(encode(Image.new("RGB", size))))
+
+    ratio = min(128 / size[0], 64 / size[1])
+    assert answer["im_shape"].tolist() == [[int(size[1] * ratio), int(size[0] * ratio)]]
+
+
 @pytest.mark.parametrize("layout", ["yolo", "rows", "pair"])
 def test_no_request_brings_nms_back_on_a_gpu(layout, tmp_path, gpu):
     model, flags = outputs_in(layout, OBJECTS)

@@ -1,7 +1,7 @@
 """The tensor that a network takes, and where a photo lies on it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,8 @@ from boxsieve.core.errors import ConfigError
 
 Resize = Literal["letterbox", "pad", "stretch", "fit"]
 Filter = Literal["opencv", "pillow"]  # both are bilinear, but Pillow's averages when it shrinks
-Rounding = Literal["nearest", "torchvision", "detr", "yolos"]
+Rounding = Literal["nearest", "down", "torchvision", "detr", "yolos"]
+_PLAIN_ROUNDINGS: dict[Rounding, Callable[[float], int]] = {"nearest": round, "down": int}
 _YOLOS_PATCH = 16
 
 
@@ -46,7 +47,7 @@ class Canvas:
     dtype: str = "float32"
     filter: Filter = "pillow"
     long_edge: int | None = None  # as `short_edge`, for the longer side
-    rounding: Rounding = "nearest"  # of the size that the two edges give
+    rounding: Rounding = "nearest"  # of the scaled size; a framework's own rule holds where its size fits
     photo_boxes: bool = False  # the network's boxes are already in the photo's pixels, or fractions of the photo
 
     def __post_init__(self) -> None:
@@ -55,7 +56,7 @@ class Canvas:
         for name, edge in (("short_edge", self.short_edge), ("long_edge", self.long_edge)):
             if edge is not None and (edge < 1 or self.resize == "stretch"):
                 raise ConfigError(f"{name}: expected a positive size, and none with stretch, got {edge}")
-        if self.rounding != "nearest" and None in (self.short_edge, self.long_edge):
+        if self.rounding not in _PLAIN_ROUNDINGS and None in (self.short_edge, self.long_edge):
             raise ConfigError(f"rounding: expected a short_edge and a long_edge with {self.rounding}")
         if self.pad_value is not None and not 0 <= self.pad_value <= 255:
             raise ConfigError(f"pad_value: expected 0 to 255, got {self.pad_value}")
@@ -119,14 +120,15 @@ class Canvas:
     def _scaled_size(self, width: int, height: int) -> tuple[int, int]:
         short_edge, long_edge = self.short_edge or math.inf, self.long_edge or math.inf
         scale = min(short_edge / min(width, height), long_edge / max(width, height))
-        if self.rounding != "nearest":
+        if self.rounding not in _PLAIN_ROUNDINGS:
             size = int(width * scale), int(height * scale)
             if self.rounding != "torchvision":
                 size = (_detr_size if self.rounding == "detr" else _yolos_size)(width, height, short_edge, long_edge)
             if size[0] <= self.width and size[1] <= self.height:
                 return size
         scale = min(scale, self.width / width, self.height / height)
-        return round(width * scale), round(height * scale)
+        whole = _PLAIN_ROUNDINGS.get(self.rounding, round)
+        return whole(width * scale), whole(height * scale)
 
 
 def _detr_size(width: int, height: int, short_edge: float, long_edge: float) -> tuple[int, int]:

@@ -20,9 +20,8 @@ def _with_its_canvas(file: OnnxFile) -> OnnxFile:
     canvas = replace(canvas, resize=options.resize or "pad", channel_order=options.channel_order or "bgr")
     if options.pixel_range is None and not (options.mean or options.std):
         canvas = replace(canvas, pixel_range=255)
-    if canvas.resize == "pad":  # it truncates the scaled size, as torchvision does
-        short_edge, long_edge = sorted((canvas.height, canvas.width))
-        canvas = replace(canvas, short_edge=short_edge, long_edge=long_edge, rounding="torchvision")
+    if canvas.resize == "pad":
+        canvas = replace(canvas, rounding="down")
     return replace(file, canvas=canvas)
 
 
