@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -120,3 +121,21 @@ def test_leaving_the_block_during_a_restart_leaves_nothing(tmp_path):
         taken = regions(server)
     wait_for(lambda: not processes(server.pid))
     assert not any(map(Path.exists, taken))
+
+
+def test_a_stop_that_meets_a_start_half_way_ends_that_triton(tmp_path, monkeypatch):
+    is_starting, start, saw_the_stop = threading.Event(), supervisor.TritonProcess, []
+    with Server([tmp_path]) as server:
+
+        def start_once_stopping(launch):
+            is_starting.set()
+            saw_the_stop.append(server._supervisor._stopping.wait(20))
+            return start(launch)
+
+        monkeypatch.setattr(supervisor, "TritonProcess", start_once_stopping)
+        first = server.pid
+        os.kill(first, signal.SIGKILL)
+        assert is_starting.wait(PATIENCE)
+    assert saw_the_stop == [True]
+    assert server.pid != first
+    assert not processes(server.pid)
