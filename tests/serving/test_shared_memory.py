@@ -52,9 +52,9 @@ def test_dockers_64_mb_get_a_warning_from_serve_and_from_the_model_and_serve_sma
     assert re.search(rf'^W\d+ .*"nms: {warning}', log, re.MULTILINE)  # all there is where Triton is started by hand
 
 
-@pytest.mark.parametrize(("free_mib", "warns"), [(511, True), (512, False)])
-def test_the_warning_depends_on_what_is_free(monkeypatch, free_mib, warns):
-    usage = shared_memory.shutil.disk_usage("/")._replace(total=2**40, free=free_mib * MIB)
+@pytest.mark.parametrize(("total", "free_mib", "warns"), [(2**40, 511, True), (2**40, 512, False), (0, 0, False)])
+def test_the_warning_depends_on_what_is_free(monkeypatch, total, free_mib, warns):
+    usage = shared_memory.shutil.disk_usage("/")._replace(total=total, free=free_mib * MIB)
     monkeypatch.setattr(shared_memory.shutil, "disk_usage", lambda _: usage)
     assert (shared_memory.shortage() is not None) is warns
 

@@ -10,8 +10,9 @@ _ENOUGH_MIB = 512
 
 def shortage() -> str | None:
     """Return a warning if there is too little. Small requests still work then, so it is no reason to stop."""
-    free_mib = shutil.disk_usage(FOLDER).free >> 20 if FOLDER.is_dir() else 0
-    if free_mib >= _ENOUGH_MIB:
+    usage = shutil.disk_usage(FOLDER) if FOLDER.is_dir() else None
+    free_mib = usage.free >> 20 if usage else 0
+    if free_mib >= _ENOUGH_MIB or (usage and usage.total == 0):  # a tmpfs without a limit states a size of 0
         return None
     return (
         f"{FOLDER} has only {free_mib} MiB free, and requests that do not fit there will fail. Give it 2 GiB: "
