@@ -263,3 +263,21 @@ def test_only_a_finishing_step_may_read_what_another_writes_after_the_batch():
     }
     with pytest.raises(ConfigError, match="step 'nms': 'upright' is a finishing step's output"):
         load(parameters, {"count": count, "turned": floats(3, 5), "scores": scores}, {"kept": boxes})
+
+
+def test_masks_may_not_be_traced_in_boxes_that_are_written_after_the_batch():
+    given = KEPT | {"prototypes": floats(2, 8, 8), "coefficients": floats(3, 2)}
+    traced = {name: (name, each) for name, each in given.items()} | {"detection_boxes": ("upright", floats(3, 4))}
+    parameters = {
+        "operator": "fused",
+        "steps": ["corners", "masks"],
+        "corners.operator": "corners",
+        "corners.inputs": wired(num_detections=traced["num_detections"], detection_boxes=("turned", floats(3, 5))),
+        "corners.outputs": wired(detection_boxes=("upright", floats(3, 4))),
+        "masks.operator": "masks",
+        "masks.canvas_extent": [32, 32],
+        "masks.inputs": wired(**traced),
+        "masks.outputs": wired(detection_masks=("detection_masks", MASKS["detection_masks"])),
+    }
+    with pytest.raises(ConfigError, match="step 'masks': 'upright' is a finishing step's output"):
+        load(parameters, given | {"turned": floats(3, 5)}, MASKS)

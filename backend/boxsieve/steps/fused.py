@@ -41,13 +41,14 @@ class FusedStep:
                 step = build_step(config.of_step(name, inputs, outputs), resources)
             except (ConfigError, RefusalError) as error:
                 raise ConfigError(f"step '{name}': {error}") from error
-            if isinstance(step, FinishingStep):
-                written_late.update(output_map.values())
-            elif unwritten := written_late.intersection(input_map.values()):
+            read_at_once = step.reads_at_once if isinstance(step, FinishingStep) else input_map
+            if unwritten := written_late.intersection(input_map[key] for key in read_at_once):
                 raise ConfigError(
                     f"step '{name}': '{min(unwritten)}' is a finishing step's output, which is written only once the "
                     "other steps have run: join the two in an ensemble"
                 )
+            if isinstance(step, FinishingStep):
+                written_late.update(output_map.values())
             steps.append(_WiredStep(step, input_map, output_map))
         for name, output in config.outputs.items():
             _check_source(f"output '{name}'", output, name, known)

@@ -23,6 +23,8 @@ Arrays = Mapping[str, np.ndarray]
 class FinishingStep(ABC):
     """Its outputs are host arrays, which are whole only once the request's deferred actions have run."""
 
+    reads_at_once: tuple[str, ...] = ()  # the inputs that it may read before those actions
+
     def __init__(self, config: ModelConfig, resources: Resources, inputs: Patterns, outputs: Patterns) -> None:
         """`inputs` are those that it needs beside the count and the boxes, and `outputs` those that it can write."""
         self._gpu, self._outputs = resources.gpu, config.outputs

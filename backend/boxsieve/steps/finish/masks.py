@@ -44,6 +44,8 @@ _PADDING = {"detection_indices": -1}
 class MasksStep(FinishingStep):
     """Masks are traced where the prototypes lie. Any other output is the input of its name, after `drop_empty`."""
 
+    reads_at_once = (*_TRACED, SIZE, TRANSFORM)
+
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
         passed_on = {name: ("M", *_free(name, each.dims[1:])) for name, each in config.outputs.items() if name != MASKS}
         inputs = passed_on | _SHAPES
