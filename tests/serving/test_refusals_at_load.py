@@ -273,7 +273,7 @@ def test_masks_may_not_be_traced_in_boxes_that_are_written_after_the_batch():
         "steps": ["corners", "masks"],
         "corners.operator": "corners",
         "corners.inputs": wired(num_detections=traced["num_detections"], detection_boxes=("turned", floats(3, 5))),
-        "corners.outputs": wired(detection_boxes=("upright", floats(3, 4))),
+        "corners.outputs": wired(detection_boxes=("upright", floats(3, 4)), detection_corners=("x", floats(3, 4, 2))),
         "masks.operator": "masks",
         "masks.canvas_extent": [32, 32],
         "masks.inputs": wired(**traced),
