@@ -38,6 +38,11 @@ fetch_numpy2() {
   python312_with "$1" ".[onnx]" "numpy>=2"
 }
 
+fetch_numpy2_package() {
+  # For .venv's own Python, which the embedded Triton's models run on.
+  python -m pip install --quiet --no-deps --target "$1" "numpy>=2"
+}
+
 # Fetches again when the files that are named after the tool have changed.
 fetch_once() {
   local folder="$VIRTUAL_ENV/tools/$1"
@@ -57,3 +62,4 @@ PATH="$PATH:/usr/sbin" command -v haproxy >/dev/null || provide_haproxy >&2
 docker compose version >/dev/null 2>&1 || fetch_once compose
 fetch_once numpy1 pyproject.toml
 fetch_once numpy2 pyproject.toml
+fetch_once numpy2_package

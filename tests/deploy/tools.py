@@ -15,8 +15,12 @@ FETCHED = Path(sys.prefix, "tools")
 def required(program):
     if found := shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin"):
         return found
+    return _missing(program)
+
+
+def _missing(tool):
     give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-    return give_up(f"{program} is missing: source scripts/system_tools.sh")
+    return give_up(f"{tool} is missing: source scripts/system_tools.sh")
 
 
 def haproxy():
@@ -32,3 +36,9 @@ def compose():
 def python_3_12(numpy):
     """It has boxsieve's dependencies, with NumPy 1 or 2 and without torch, but not boxsieve."""
     return required(FETCHED / f"numpy{numpy}/bin/python")
+
+
+def numpy_2_package():
+    """The package's folder, for this Python."""
+    folder = FETCHED / "numpy2_package/numpy"
+    return folder if folder.is_dir() else _missing(folder)

@@ -91,10 +91,7 @@ def test_waiting_names_the_models_that_are_not_loaded_yet(tmp_path, monkeypatch,
 
 def test_under_numpy_2_a_model_that_takes_photos_names_the_cure(tmp_path):
     """The models' Python has this one's packages, behind a NumPy 2."""
-    where = [tools.numpy_2_python(), "-c", "import numpy; print(numpy.__path__[0])"]
-    numpy_2 = Path(subprocess.check_output(where, text=True).strip())
-    if f"python{sysconfig.get_python_version()}" not in numpy_2.parts:
-        pytest.skip("that NumPy 2 is for another Python")
+    numpy_2 = tools.numpy_2_package()
     venv.create(tmp_path / "python", symlinks=True)
     packages = tmp_path / "python" / Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
     (packages / "numpy").symlink_to(numpy_2)
