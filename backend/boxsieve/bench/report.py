@@ -82,7 +82,12 @@ def _text(value: object) -> str:
 
 def speed_chart(rows: Sequence[Measurement], path: Path) -> None:
     """One bar for each case at its smallest batch."""
-    rows = [row for row in rows if row["batch"] == min(each["batch"] for each in rows)]
+    batch = min(row["batch"] for row in rows)
+    firsts: dict[tuple[str, str], Measurement] = {}
+    for row in rows:
+        if row["batch"] == batch:
+            firsts.setdefault((row["operator"], row["input"]), row)  # the growth table measures some again
+    rows = list(firsts.values())
     figure = Figure(figsize=(9, 1 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for peer in dict.fromkeys(row["peer"] for row in rows):
