@@ -265,7 +265,8 @@ def test_colours_follow_the_clips_matrix_and_range(codec, bits, matrix, red_weig
     def tag(stream):
         stream.pix_fmt, stream.colorspace, stream.color_range = frame.format.name, matrix, color_range
 
-    clip = write_clip(tmp_path / "clip.mp4", [frame], "mp4", codec, setup=tag, crf="1")
+    # With B-frames, x265 gives a lone frame a random decoding time.
+    clip = write_clip(tmp_path / "clip.mp4", [frame], "mp4", codec, setup=tag, crf="1", bf="0")
 
     for path in (clip, copied(clip)):
         ((picture, _, _, look),), _ = read(path)
