@@ -18,8 +18,9 @@ from boxsieve.configs.config_text import write_model
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher import supervisor
-from boxsieve.launcher.probes import children
+from boxsieve.launcher.probes import children, is_handling_a_crash
 from boxsieve.launcher.server import Server
+from boxsieve.launcher.triton_process import TritonCommand
 from tests.serving.live import PATIENCE, Client, processes, regions, wait_for
 from tests.serving.test_server import FREE_PORTS, SERVE, assert_nothing_is_left, launch
 from tests.serving.traffic import separate_boxes
@@ -63,6 +64,35 @@ def test_a_crash_from_expired_deadlines_is_survived_with_nobody_in_wait(one_mode
         assert not processes(first)
         assert len(regions(server)) == len(old_regions) == 1
         assert regions(server) != old_regions
+
+
+@pytest.mark.parametrize("crash", [signal.SIGSEGV, signal.SIGABRT])
+def test_a_triton_that_hangs_in_its_crash_handler_is_killed_and_started_again(crash, tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_WATCH_SECONDS", 0.02)
+    program = (
+        f"import ctypes, signal, threading; libc = ctypes.CDLL(None); libc.signal({crash}, libc.pause)\n"
+        f"threading.Thread(target=signal.raise_signal, args=[{crash}]).start()"
+    )
+    log = tmp_path / "log"
+    launch = TritonCommand([sys.executable, "-c", program], os.environ, None, "unused", log, False)
+    running = supervisor.Supervisor(launch, lambda _: None)
+    running.start()
+    try:
+        running.ready.result()
+        wait_for(lambda: READY_AGAIN in log.read_text())
+    finally:
+        running.stop(lambda _: None)
+    assert log.read_text().startswith("Triton has crashed and hangs in its crash handler")
+
+
+def test_a_thread_that_blocks_all_signals_is_no_crash():
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        assert not is_handling_a_crash(os.getpid())
+        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGSEGV])
+        assert is_handling_a_crash(os.getpid())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def test_serve_as_a_containers_first_process_leaves_no_zombie_after_a_crash(one_model, capfd):

@@ -4,6 +4,8 @@ import contextlib
 import http.client
 import json
 import os
+import re
+import signal
 import socket
 import time
 from http import HTTPStatus
@@ -14,6 +16,7 @@ from urllib.parse import quote
 from boxsieve.backend.metrics import PUBLISH_SECONDS
 
 _NOT_READY = (HTTPStatus.BAD_REQUEST, HTTPStatus.SERVICE_UNAVAILABLE)  # a restricted API answers otherwise
+_CRASH_SIGNALS = 1 << signal.SIGSEGV | 1 << signal.SIGABRT  # those that Triton handles
 _WORK_IN_HAND = ("nv_inference_pending_request_count", "boxsieve_requests_in_progress")
 _WORK_DONE = ("nv_inference_request_success", "nv_inference_request_failure")
 
@@ -24,6 +27,17 @@ def is_listening(host: str, port: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def is_handling_a_crash(pid: int) -> bool:
+    """A signal is blocked in the thread that handles it. A thread that blocks all signals does not count."""
+    with contextlib.suppress(OSError):  # a thread or the process has just ended
+        for status in Path(f"/proc/{pid}/task").glob("*/status"):
+            if found := re.search(rb"^SigBlk:\s*(\w+)", status.read_bytes(), re.MULTILINE):
+                blocked = int(found[1], 16) << 1
+                if blocked & _CRASH_SIGNALS and not blocked & 1 << signal.SIGUSR2:
+                    return True
+    return False
 
 
 class Child(NamedTuple):

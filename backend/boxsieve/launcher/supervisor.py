@@ -1,15 +1,20 @@
 """Keeping Triton running: 2.51 crashes when gRPC deadlines expire, and no setting avoids that."""
 
+import contextlib
 import logging
+import subprocess
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.launcher.probes import is_handling_a_crash
 from boxsieve.launcher.triton_process import TritonCommand, TritonProcess, ending
 
 MOST_FAILED_STARTS = 5
 _PAUSE_SECONDS = 1  # after a failed start, and doubled after each: what Triton lacked may be on its way
+_WATCH_SECONDS = 2
+_LOOKS_AT_A_CRASH = 5  # time for Triton to print its stack
 
 
 class Supervisor:
@@ -48,7 +53,7 @@ class Supervisor:
             triton = self._start()
             self.ready.set_result(None)
             while True:
-                status = triton.wait()
+                status = self._wait_for_the_end(triton)
                 triton.clean_up()
                 if status >= 0 or self._stopping.is_set() or not (restarted := self._restart(status)):
                     break
@@ -56,6 +61,17 @@ class Supervisor:
             self.status.set_result(status)
         except Exception as error:
             (self.status if self.ready.done() else self.ready).set_exception(error)
+
+    def _wait_for_the_end(self, triton: TritonProcess) -> int:
+        """Triton's crash handler allocates, so it can deadlock. gRPC is then silent, while the health checks pass."""
+        looks = 0
+        while looks < _LOOKS_AT_A_CRASH:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return triton.wait(_WATCH_SECONDS)
+            looks += is_handling_a_crash(triton.pid)
+        self._log("Triton has crashed and hangs in its crash handler, so boxsieve kills it")
+        triton.kill()
+        return triton.wait()
 
     def _start(self) -> TritonProcess:
         with self._launching:
