@@ -27,7 +27,7 @@ PLAN = "yolo_network/1/model.plan"
 @pytest.fixture
 def released(tmp_path):
     """Exported by the first release, without plans."""
-    return shutil.copytree(ROOT / "tests/released/format_1/yolo_tensorrt", tmp_path / "it's $HOME")
+    return shutil.copytree(ROOT / "tests/released/2d2f954/yolo_tensorrt", tmp_path / "it's $HOME")
 
 
 def full_tensorrt(version):

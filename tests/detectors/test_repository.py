@@ -18,7 +18,7 @@ from boxsieve.tensorrt.script import read_recipes
 from tests.detectors.repositories import FOR_TENSORRT, ROOT, export, run
 from tests.detectors.samples import photo
 
-RELEASED = ROOT / "tests" / "released" / "format_1"
+RELEASED = ROOT / "tests" / "released" / "2d2f954"
 
 
 def contents(folder):

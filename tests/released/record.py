@@ -7,30 +7,44 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, ".")
-from boxsieve.serving.server import Server
+from boxsieve.launcher.server import Server
 from tests.detectors.repositories import FOR_TENSORRT, export
 from tests.detectors.samples import as_request, channels_first, encode, photo
-from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, add_plugin_node, corners, save, yolo_columns
+from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, save, with_points, with_prototypes, yolo_columns
 from tests.serving.live import Client
 
 
-def requests():
-    photos = as_request(encode(photo("coffee")), encode(photo("astronaut", 300, 400)))
-    tensor = {"pixels": channels_first(photo("chelsea", WIDTH, HEIGHT))[None]}
-    return {"yolo": photos, "yolo_tensor": tensor, "yolo_preprocess": photos, "cut": photos, "cut_tensor": tensor}
+def request_for(model):
+    if model.endswith("_tensor"):
+        return {"pixels": channels_first(photo("chelsea", WIDTH, HEIGHT))[None]}
+    return as_request(encode(photo("coffee")), encode(photo("astronaut", 300, 400)))
+
+
+def storable(array):
+    return array.astype(bytes) if array.dtype == object else array
 
 
 def record(folder, scratch):
-    yolo = save(TinyHead(yolo_columns), scratch / "yolo.onnx", metadata={"names": {0: "ant", 1: "bee", 2: "cow"}})
-    head = TinyHead(lambda xy, wh, logits, _: (corners(xy, wh), logits.sigmoid()))
-    cut = save(head, scratch / "cut.onnx", ["b", "s"])
-    add_plugin_node(cut, score_threshold=0.5, iou_threshold=0.5, max_output_boxes=20)
-    export(yolo, folder / "yolo_tensorrt", *FOR_TENSORRT)
-    served = [export(yolo, folder / "yolo", "--max-detections", 20), export(cut, folder / "cut", "--resize", "pad")]
-    with Server(served) as server, Client(server.grpc_url) as client:
-        answers = {model: client.ask(model, tensors) for model, tensors in requests().items()}
+    def saved(name, finish, extras, outputs, **metadata):
+        metadata |= {"author": "Ultralytics", "task": name, "names": {0: "ant", 1: "bee", 2: "cow"}}
+        return save(TinyHead(finish, extras=extras), scratch / f"{name}.onnx", outputs, metadata=metadata)
+
+    files = [
+        saved("detect", yolo_columns, 0, ["output0"]),
+        saved("segment", with_prototypes, 2, ["output0", "output1"]),
+        saved("pose", with_points, 1, ["output0"], kpt_shape=[2, 3]),
+    ]
+    for kind, flags in {"ensemble": [], "fused": ["--fuse"]}.items():
+        for file in files:
+            export(file, folder / kind, "--name", f"{kind}_{file.stem}", "--max-detections", 20, *flags)
+        export(files[0], folder / "tensorrt", "--name", kind, *FOR_TENSORRT, *flags)
+    models = [
+        f"{kind}_{name}" for kind in ("ensemble", "fused") for name in ("detect", "detect_tensor", "segment", "pose")
+    ]
+    with Server([folder / "ensemble", folder / "fused"], models=models) as server, Client(server.grpc_url) as client:
+        answers = {model: client.ask(model, request_for(model)) for model in models}
     arrays = {f"{model}.{name}": array for model, answer in answers.items() for name, array in answer.items()}
-    np.savez_compressed(folder / "answers.npz", **arrays)
+    np.savez_compressed(folder / "answers.npz", **{key: storable(array) for key, array in arrays.items()})
 
 
 if __name__ == "__main__":
