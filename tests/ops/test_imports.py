@@ -16,7 +16,7 @@ LAYERS = [
     {"steps"},
     {"backend", "configs"},
     {"launcher", "detectors", "client"},
-    {"serving", "bench", "evaluation"},
+    {"bench", "evaluation"},
     {"cli"},
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}

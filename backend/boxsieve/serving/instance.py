@@ -1,3 +1,0 @@
-from boxsieve.backend.instance import Instance
-
-__all__ = ["Instance"]
