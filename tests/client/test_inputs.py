@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
-from boxsieve.steps.photos import decode_photo, open_photo
+from boxsieve.photos.reading import decode_photo, open_photo
 from tests.client.stand_in import MODEL
 from tests.detectors.samples import encode
 

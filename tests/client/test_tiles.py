@@ -12,7 +12,7 @@ from boxsieve.client import Detections
 from boxsieve.client.inputs import read_photo
 from boxsieve.client.merging import merge_views
 from boxsieve.client.tiles import Crop, plan_views
-from boxsieve.steps.limits import PhotoLimits
+from boxsieve.photos.limits import PhotoLimits
 from tests.client.stand_in import MODEL, WHOLE_SCORE, paint
 from tests.detectors.samples import encode
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from boxsieve.core.class_names import names_by_class, read_class_names
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.class_names import names_by_class, read_class_names
 from tests.detectors.repositories import export
 from tests.detectors.tiny_detectors import save_constant_graph
 

@@ -15,7 +15,7 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image
 
-from boxsieve.steps.photos import NotAPhotoError, decode_photo, open_photo, upright_size
+from boxsieve.photos.reading import NotAPhotoError, decode_photo, open_photo, upright_size
 from tests.detectors.samples import channels_first, encode
 from tests.detectors.test_preprocess import oriented, preprocess
 
@@ -88,7 +88,7 @@ def test_further_libraries_load_on_demand_and_change_nothing_in_the_users_pillow
     script = """
 import io, pathlib, sys
 from PIL import Image, ImageFile
-from boxsieve.steps.photos import decode_photo, open_photo
+from boxsieve.photos.reading import decode_photo, open_photo
 def read(encoded):
     return decode_photo(open_photo(io.BytesIO(encoded), "it"), "it")
 read(pathlib.Path("coffee.png").read_bytes()).save(jpeg := io.BytesIO(), "JPEG", progressive=True)

@@ -10,7 +10,7 @@ import requests
 from PIL import Image
 
 from boxsieve.launcher.server import Server
-from boxsieve.steps.limits import PhotoLimits
+from boxsieve.photos.limits import PhotoLimits
 from boxsieve.steps.step import Request
 from tests.detectors.repositories import export
 from tests.detectors.samples import as_request, encode, photo

@@ -15,7 +15,7 @@ from tests.detectors.repositories import FOR_TENSORRT, export
 from tests.detectors.samples import as_request, assert_same_detections, detections_of, encode, photo
 from tests.detectors.tiny_detectors import AnySize, save_any_size
 from tests.emulator.plan import OnnxPlan
-from tests.released.record import requests as released_requests
+from tests.released.record import request_for
 from tests.released.test_released import STORED
 from tests.serving.test_gpu_instance import TritonTensor
 
@@ -148,7 +148,7 @@ def test_in_an_ensemble_only_the_photos_pixels_cross_to_the_gpu_as_bytes(server,
 
 
 def test_a_released_export_for_tensorrt_gives_the_stored_answers(gpu):
-    answer = EmulatedServer(STORED / "yolo_tensorrt").ask("yolo", released_requests()["yolo"], {"max_detections": 20})
+    answer = EmulatedServer(STORED / "yolo_tensorrt").ask("yolo", request_for("yolo"), {"max_detections": 20})
 
     with np.load(STORED / "answers.npz") as stored:
         expected = {name: stored[f"yolo.{name}"] for name in answer}

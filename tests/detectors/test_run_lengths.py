@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco
 
-from boxsieve.steps.run_lengths import decode_patch, decode_runs, encode_edges, encode_patch
+from boxsieve.photos.run_lengths import decode_patch, decode_runs, encode_edges, encode_patch
 
 
 @pytest.mark.parametrize("density", [0, 0.002, 0.5, 0.998, 1])

@@ -12,11 +12,13 @@ LAYERS = [
     {"core"},
     {"cpu", "cuda"},
     {"ops"},
-    {"torch", "tensorrt"},
+    {"torch", "tensorrt", "photos"},
+    {"client"},
+    {"evaluation"},
     {"steps"},
     {"backend", "configs"},
-    {"launcher", "detectors", "client"},
-    {"bench", "evaluation"},
+    {"launcher", "detectors"},
+    {"bench"},
     {"cli"},
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}

@@ -10,6 +10,7 @@ from tests.released.record import request_for, storable
 from tests.serving.live import Client
 
 HERE = Path(__file__).parent
+STORED = HERE / "2d2f954"
 REPOSITORIES = {"2d2f954": ("yolo", "cut"), "f86c81d": ("ensemble", "fused")}
 
 

@@ -4,7 +4,8 @@ from typing import Literal
 import pytest
 
 from boxsieve.backend.triton_config import read_config
-from boxsieve.steps.limits import PhotoLimits
+from boxsieve.photos.limits import PhotoLimits
+from boxsieve.steps.limits import read_limits
 from boxsieve.steps.model_config import ModelConfig
 
 
@@ -68,7 +69,7 @@ def test_the_device_is_the_one_that_triton_assigns(kind, device_id):
 
 
 def test_photo_limits_are_inclusive_and_configurable():
-    limits = PhotoLimits.from_config(ModelConfig("m", {"limit_photo_bytes": "10", "limit_photo_pixels": "12"}))
+    limits = read_limits(ModelConfig("m", {"limit_photo_bytes": "10", "limit_photo_pixels": "12"}), PhotoLimits)
     limits.check_bytes("image", 10)
     limits.check_pixels("image", 3, 4)
     with pytest.raises(ValueError, match=r"image: .* 11 bytes.*limit_photo_bytes of 10"):
@@ -76,4 +77,4 @@ def test_photo_limits_are_inclusive_and_configurable():
     with pytest.raises(ValueError, match=r"13 x 1 .*limit_photo_pixels of 12"):
         limits.check_pixels("image", 13, 1)
     with pytest.raises(ValueError, match="'limit_photo_bytes': expected a positive"):
-        PhotoLimits.from_config(ModelConfig("m", {"limit_photo_bytes": "0"}))
+        read_limits(ModelConfig("m", {"limit_photo_bytes": "0"}), PhotoLimits)

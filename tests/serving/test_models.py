@@ -14,7 +14,8 @@ from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.stock_models import stock_configs
 from boxsieve.launcher.probes import fetch
 from boxsieve.launcher.shipped import OPERATOR_MODELS
-from boxsieve.steps.limits import SECONDS, OperatorLimits, PhotoLimits
+from boxsieve.photos.limits import PhotoLimits
+from boxsieve.steps.limits import SECONDS, OperatorLimits
 from tests.serving.live import assert_same, metric, wait_for
 from tests.serving.models import always_batching, two_step_ensemble
 from tests.serving.traffic import MODELS, expected_answer, random_request, separate_boxes

@@ -15,7 +15,8 @@ from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher import server as launcher
 from boxsieve.launcher.probes import broken_models
 from boxsieve.launcher.server import Server
-from boxsieve.steps.limits import OperatorLimits, PhotoLimits
+from boxsieve.photos.limits import PhotoLimits
+from boxsieve.steps.limits import OperatorLimits
 from tests.serving.live import PATIENCE
 from tests.serving.test_server import FREE_PORTS, SERVE
 

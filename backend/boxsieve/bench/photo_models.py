@@ -18,7 +18,7 @@ from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.export import export
 from boxsieve.detectors.graphs import NodeList, Tensor
 from boxsieve.detectors.options import Options
-from boxsieve.steps.photos import decode_photo, open_photo
+from boxsieve.photos.reading import decode_photo, open_photo
 
 FUSED, ENSEMBLE, BY_HAND, SERVED_BASELINE = "fused", "ensemble", "by_hand", "served_baseline"
 UNBATCHED = "fused_unbatched"

@@ -14,8 +14,8 @@ from boxsieve.cli import client_flags, flags
 from boxsieve.cli.check import GPU_ERRORS, find_gpus
 from boxsieve.cli.detect import detect_photos
 from boxsieve.cli.export import add_model_flags
+from boxsieve.core.class_names import read_class_names
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.class_names import read_class_names
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
 from boxsieve.detectors.repository import FORMAT_VERSION, read_marker
 from boxsieve.launcher.server import Server

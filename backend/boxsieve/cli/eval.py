@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from boxsieve.cli import client_flags, flags
+from boxsieve.core.class_names import check_ids_are_places, names_by_class, read_class_names
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.class_names import check_ids_are_places, names_by_class, read_class_names
 
 _SCORE_THRESHOLD = 0.001  # AP covers the whole curve of precision and recall, so it needs the weak detections too
 

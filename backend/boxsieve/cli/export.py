@@ -11,8 +11,8 @@ from typing import get_args
 from boxsieve.cli import flags
 from boxsieve.cli.head_flags import add_head_flags
 from boxsieve.cli.input_flags import add_input_flags
+from boxsieve.core.class_names import read_class_names
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.class_names import read_class_names
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, DEFAULT_MAX_BATCH_SIZE, Options
 from boxsieve.steps.canvas import Filter
 

@@ -20,7 +20,7 @@ from boxsieve.client.inputs import NamedBytes, PhotoLike
 from boxsieve.client.options import DetectKeywords
 from boxsieve.client.photo_names import is_named_as_photo
 from boxsieve.core.errors import import_extra
-from boxsieve.steps.photos import FORMATS, NotAPhotoError, open_photo
+from boxsieve.photos.reading import FORMATS, NotAPhotoError, open_photo
 
 _LONGEST_STEM_BYTES = 230  # a file name has at most 255
 

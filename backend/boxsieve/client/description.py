@@ -7,7 +7,7 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 
 from boxsieve.client.connection import CallError, Cause, Connection
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.steps.limits import PhotoLimits
+from boxsieve.photos.limits import PhotoLimits
 
 INPUT = "image"
 _OUTPUTS = ("num_detections", "detection_boxes", "detection_scores", "detection_classes")

@@ -10,7 +10,7 @@ from PIL import Image
 
 from boxsieve.client.inputs import PhotoLike, read_photo
 from boxsieve.core.errors import BadTypeError, BadValueError, import_extra
-from boxsieve.steps.run_lengths import decode_patch
+from boxsieve.photos.run_lengths import decode_patch
 
 
 class Detection(NamedTuple):

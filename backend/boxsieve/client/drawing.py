@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from boxsieve.client.detections import Detection
 from boxsieve.client.lettering import lettering
-from boxsieve.steps.run_lengths import decode_patch
+from boxsieve.photos.run_lengths import decode_patch
 
 _GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring classes apart
 _MASK_OPACITY = 110  # of 255

@@ -10,9 +10,9 @@ from PIL import Image, ImageFile
 
 from boxsieve.client.pixels import Pixels
 from boxsieve.core.errors import BadTypeError, BadValueError
-from boxsieve.steps.limits import PhotoLimits
-from boxsieve.steps.photo_formats.orientation import QUARTER_TURNS
-from boxsieve.steps.photos import load_photo, open_photo, upright_size
+from boxsieve.photos.formats.orientation import QUARTER_TURNS
+from boxsieve.photos.limits import PhotoLimits
+from boxsieve.photos.reading import load_photo, open_photo, upright_size
 
 PhotoLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | np.ndarray
 

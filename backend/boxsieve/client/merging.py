@@ -9,7 +9,7 @@ import numpy as np
 import boxsieve
 from boxsieve.client.detections import Detections
 from boxsieve.client.tiles import Crop
-from boxsieve.steps.run_lengths import decode_runs, encode_edges
+from boxsieve.photos.run_lengths import decode_runs, encode_edges
 
 _SAME_OBJECT = 0.5  # two boxes of a class that overlap more
 _CUT_MARGIN = 0.02  # of a tile's side: a detector ends a fragment's box a little short of the border

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from boxsieve.core.errors import BadTypeError, BadValueError
-from boxsieve.steps.request_parameters import read_overrides
+from boxsieve.ops.request_parameters import read_overrides
 
 TILE_OVERLAP = 0.3
 _MOST_OVERLAP = 0.9

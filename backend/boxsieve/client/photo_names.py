@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from boxsieve.steps.photos import FORMATS
+from boxsieve.photos.reading import FORMATS
 
 
 def is_named_as_photo(path: Path) -> bool:

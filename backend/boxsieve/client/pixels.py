@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from boxsieve.steps.photo_formats.orientation import QUARTER_TURNS, UPRIGHT
-from boxsieve.steps.photos import as_shown
+from boxsieve.photos.formats.orientation import QUARTER_TURNS, UPRIGHT
+from boxsieve.photos.reading import as_shown
 
 # The orientations in which an axis of the upright photo runs against the stored one that it lies along.
 _X_REVERSED, _Y_REVERSED = (2, 3, 6, 7), (3, 4, 7, 8)

@@ -9,7 +9,7 @@ import numpy as np
 from boxsieve.client.inputs import Photo, encode_pixels, fits_uncompressed
 from boxsieve.client.pixels import Pixels, reduced_size
 from boxsieve.core.errors import BadValueError
-from boxsieve.steps.limits import PhotoLimits
+from boxsieve.photos.limits import PhotoLimits
 
 _MOST_TILES = 20_000
 _MOST_PIXELS = 1_000_000_000  # no server sees the whole of such a photo, so its limit cannot guard the client

@@ -41,3 +41,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise BoxsieveError(
             f"{error.name} is not installed: add boxsieve's '{extra}' extra, e.g. pip install '.[{extra}]' in a clone"
         ) from error
+
+
+def check_limit(argument: str, subject: str, count: int, unit: str, name: str, limit: int) -> None:
+    if count > limit:
+        raise BadValueError(argument, f"{subject} {count:,} {unit}, over this model's limit_{name} of {limit:,}")

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from boxsieve.core.class_names import names_by_class
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.class_names import names_by_class
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import GraphStep, Pipeline, tensors_of
 from boxsieve.detectors.sources.built_in import (

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 from pycocotools import mask as coco_masks
 
-from boxsieve.steps.run_lengths import decode_runs
+from boxsieve.photos.run_lengths import decode_runs
 
 _FARTHEST = 10  # in sides of the photo
 

@@ -8,9 +8,9 @@ from typing import Annotated
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
 
+from boxsieve.core.class_names import NumberedNames, read_class_names
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.core.text_files import is_yaml, naming, parse_yaml, read_text
-from boxsieve.detectors.class_names import NumberedNames, read_class_names
 from boxsieve.evaluation.documents import validated
 from boxsieve.evaluation.labels import Category, Id, LabelledPhoto, Labels, counted, some_of
 from boxsieve.evaluation.yolo_rows import is_label_file, read_rows

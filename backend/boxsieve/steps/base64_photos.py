@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from boxsieve.core.errors import BadValueError
-from boxsieve.steps.limits import PhotoLimits
+from boxsieve.photos.limits import PhotoLimits
 
 _PARAMETER = "image_encoding"
 _DATA_URL = re.compile(rb"data:[^,]{0,200};base64,")

@@ -1,13 +1,14 @@
 """How large a request may be. Each limit is a config parameter: `boxes` is `limit_boxes`."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from boxsieve.core.errors import BadValueError, ConfigError
+from boxsieve.core.errors import ConfigError, check_limit
 from boxsieve.core.job import Grouping, Job, Layout, Method, Placement, output_shapes
 from boxsieve.core.metric import Metric
+from boxsieve.photos.limits import PhotoLimits
 from boxsieve.steps.model_config import ModelConfig
 
 # Work is counted in comparisons of two upright boxes. These are the other steps' measured costs in that unit.
@@ -17,32 +18,11 @@ _METRIC_COSTS = {Metric.IOU: 1, Metric.IOS: 2, Metric.PROB_IOU: 8, Metric.ROTATE
 SECONDS = 10.0  # of one call of the CPU engine
 
 
-class PhotoLimits(NamedTuple):
-    photo_bytes: int = 64 * 2**20
-    photo_pixels: int = 120_000_000
-
-    @classmethod
-    def from_config(cls, config: ModelConfig) -> "PhotoLimits":
-        return cls(**_read(config, cls._field_defaults))
-
-    def check_bytes(self, tensor: str, count: int) -> None:
-        _check(tensor, "the encoded photo has", count, "bytes", "photo_bytes", self.photo_bytes)
-
-    def check_pixels(self, tensor: str, width: int, height: int) -> None:
-        """Call this with the sizes in the file's header, before decoding."""
-        subject = f"a photo of {width} x {height} has"
-        _check(tensor, subject, width * height, "pixels", "photo_pixels", self.photo_pixels)
-
-
 class MaskLimits(NamedTuple):
     mask_runs: int = 32_000_000
 
-    @classmethod
-    def from_config(cls, config: ModelConfig) -> "MaskLimits":
-        return cls(**_read(config, cls._field_defaults))
-
     def check_runs(self, count: int) -> None:
-        _check("detection_masks", "a photo's masks have at least", count, "runs", "mask_runs", self.mask_runs)
+        check_limit("detection_masks", "a photo's masks have at least", count, "runs", "mask_runs", self.mask_runs)
 
 
 class OperatorLimits(NamedTuple):
@@ -53,10 +33,6 @@ class OperatorLimits(NamedTuple):
     scores: int = 50_000_000  # boxes times classes
     output_values: int = 8_000_000
     comparisons: int = 10_000_000_000
-
-    @classmethod
-    def from_config(cls, config: ModelConfig) -> "OperatorLimits":
-        return cls(**_read(config, cls._field_defaults))
 
     @classmethod
     def needed_by(cls, job: Job, layout: Layout) -> "OperatorLimits":
@@ -76,15 +52,15 @@ class OperatorLimits(NamedTuple):
         tensor = view.operand.name if view else "inputs"
         for name, count, limit in zip(self._fields, self.needed_by(job, layout), self, strict=True):
             subject = "at worst the request has" if name == "comparisons" else "an image has"
-            _check(tensor, subject, count, name.replace("_", " "), name, limit)
+            check_limit(tensor, subject, count, name.replace("_", " "), name, limit)
 
     def check_classes(self, count: int) -> None:
-        _check("inputs", "an image has", count, "classes", "classes", self.classes)
+        check_limit("inputs", "an image has", count, "classes", "classes", self.classes)
 
     def check_outputs(self, parameter: str, job: Job, layout: Layout) -> None:
         """Refuse a config whose padded outputs alone are over the limit."""
         count = self.needed_by(job, layout).output_values
-        _check(
+        check_limit(
             f"parameter '{parameter}'",
             "even a tiny image has",
             count,
@@ -92,6 +68,9 @@ class OperatorLimits(NamedTuple):
             "output_values",
             self.output_values,
         )
+
+
+Limits = TypeVar("Limits", PhotoLimits, MaskLimits, OperatorLimits)
 
 
 def read_seconds(config: ModelConfig) -> float:
@@ -128,14 +107,9 @@ def _least(count: int, *limits: int | None) -> int:
     return min([count, *(limit for limit in limits if limit is not None)])
 
 
-def _read(config: ModelConfig, defaults: dict[str, int]) -> dict[str, int]:
-    limits = {name: config.parameter(f"limit_{name}", int, default) for name, default in defaults.items()}
+def read_limits(config: ModelConfig, kind: type[Limits]) -> Limits:
+    limits = {name: config.parameter(f"limit_{name}", int, default) for name, default in kind._field_defaults.items()}
     for name, limit in limits.items():
         if limit <= 0:
             raise ConfigError(f"parameter 'limit_{name}': expected a positive integer, got {limit}")
-    return limits
-
-
-def _check(argument: str, subject: str, count: int, unit: str, name: str, limit: int) -> None:
-    if count > limit:
-        raise BadValueError(argument, f"{subject} {count:,} {unit}, over this model's limit_{name} of {limit:,}")
+    return kind(**limits)

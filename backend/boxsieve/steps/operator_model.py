@@ -13,12 +13,12 @@ from boxsieve.core.plan import Plan
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops import OPERATORS
 from boxsieve.ops.operator import Call, Operator
+from boxsieve.ops.request_parameters import read_overrides
 from boxsieve.steps.declared_sizes import small_request
-from boxsieve.steps.limits import OperatorLimits, read_seconds
+from boxsieve.steps.limits import OperatorLimits, read_limits, read_seconds
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
 from boxsieve.steps.operator_settings import configured
 from boxsieve.steps.operator_thresholds import check_thresholds
-from boxsieve.steps.request_parameters import read_overrides
 from boxsieve.steps.step import Request
 from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, TensorSpec, inputs_of
 
@@ -46,7 +46,7 @@ class OperatorModel:
             known = ", ".join(["preprocess", "onnx", "tensorrt", *finishing, "fused", *SERVED])
             raise ConfigError(f"parameter 'operator': expected {known}; got {name!r}")
         self._config, self._operator, self._served = config, configured(OPERATORS[name], config), SERVED[name]
-        self._limits, self.limit_seconds = OperatorLimits.from_config(config), read_seconds(config)
+        self._limits, self.limit_seconds = read_limits(config, OperatorLimits), read_seconds(config)
         self._limited = _LimitedOperator(self._operator, self._limits)
         self._ignores_request_parameters = config.parameter("ignore_request_parameters", bool, False)
         self._constants = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from boxsieve.core.errors import ConfigError, RefusalError
 from boxsieve.ops.operator import Operator
-from boxsieve.steps.request_parameters import read_overrides
+from boxsieve.ops.request_parameters import read_overrides
 
 # By the originals' names. In Python the operators take what their originals take, such as an IoU threshold of 50.
 _REQUEST_PARAMETERS = {

@@ -11,15 +11,16 @@ import numpy as np
 from PIL import Image
 
 from boxsieve.core.errors import ConfigError
+from boxsieve.photos.limits import PhotoLimits
+from boxsieve.photos.reading import decode_photo, open_photo
+from boxsieve.photos.scaling import SCALERS
 from boxsieve.steps.base64_photos import decode_base64, refuse_base64, wants_base64
 from boxsieve.steps.canvas_config import IMAGES, read_canvas
 from boxsieve.steps.further_inputs import FURTHER_INPUTS, further_input
-from boxsieve.steps.limits import PhotoLimits
+from boxsieve.steps.limits import read_limits
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
 from boxsieve.steps.normalizer import Normalizer, ScaledPhoto
-from boxsieve.steps.photos import decode_photo, open_photo
 from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, to_tensors
-from boxsieve.steps.scaling import SCALERS
 from boxsieve.steps.step import Answer, Request, Resources, in_order, together_or_apart
 
 INPUT = "image"
@@ -40,7 +41,7 @@ class PreprocessStep:
     """Photos are decoded and scaled on the host. On a GPU instance their pixels become `images` on the GPU."""
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
-        self._canvas, self._limits = read_canvas(config), PhotoLimits.from_config(config)
+        self._canvas, self._limits = read_canvas(config), read_limits(config, PhotoLimits)
         _check_tensors(config, GEOMETRY_OUTPUTS | PIXEL_TENSORS)
         self._further = {
             name: each

@@ -9,7 +9,7 @@ import av
 from av.container import InputContainer
 
 from boxsieve.client.video.damage import DamageError, has_lost_packets, raising_on_damage
-from boxsieve.steps.limits import PhotoLimits
+from boxsieve.photos.limits import PhotoLimits
 
 _OPTIONS = {"err_detect": "crccheck+bitstream+buffer", "max_pixels": str(PhotoLimits().photo_pixels)}
 _USUAL_RATE = 25

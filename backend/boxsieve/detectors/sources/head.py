@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from boxsieve.core.class_names import class_count
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.class_names import class_count
 from boxsieve.detectors.graphs import NodeList, Tensor, opset_of
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import Claims, ModelOutput, OperatorStep, Pipeline, Target, detections_of, tensors_of

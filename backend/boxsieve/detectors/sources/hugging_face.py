@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx
 
+from boxsieve.core.class_names import names_by_class
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.class_names import names_by_class
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import Pipeline, Target
 from boxsieve.detectors.sources import layouts

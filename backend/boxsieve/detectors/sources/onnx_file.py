@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from boxsieve.core.class_names import names_by_class
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.class_names import names_by_class
 from boxsieve.detectors.edits.batches import with_batch_axes
 from boxsieve.detectors.edits.names import with_prefix
 from boxsieve.detectors.graphs import NodeList, Tensor, dependents, extract, in_words, with_nodes

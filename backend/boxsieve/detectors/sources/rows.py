@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from boxsieve.detectors.class_names import check_ids_are_places
+from boxsieve.core.class_names import check_ids_are_places
 from boxsieve.detectors.graphs import NodeList
 from boxsieve.detectors.sources.head import HEAD_OPTIONS, NEVER, Head, HeadLayout, Outputs, with_opset
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torchvision import models
 
+from boxsieve.core.class_names import names_by_class
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.class_names import names_by_class
 from boxsieve.detectors.options import Options
 from boxsieve.detectors.sources.built_in import LONG_EDGE, SHORT_EDGE, imagenet_canvas
 from boxsieve.steps.canvas import Canvas

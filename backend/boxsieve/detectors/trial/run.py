@@ -17,8 +17,8 @@ from boxsieve.detectors.trial.box_evidence import about_boxes
 from boxsieve.detectors.trial.candidates import Candidates
 from boxsieve.detectors.trial.local_model import LocalModel
 from boxsieve.detectors.trial.score_evidence import about_scores
-from boxsieve.steps.limits import PhotoLimits
-from boxsieve.steps.photos import decode_photo, open_photo
+from boxsieve.photos.limits import PhotoLimits
+from boxsieve.photos.reading import decode_photo, open_photo
 
 OWN_PHOTO = Path(__file__).with_name("astronaut.jpg")
 _SHOWN = 10

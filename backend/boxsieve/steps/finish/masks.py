@@ -7,6 +7,7 @@ import numpy as np
 
 from boxsieve.core.engine import Array
 from boxsieve.core.errors import BadValueError
+from boxsieve.photos.run_lengths import encode_edges
 from boxsieve.steps.finish.base import (
     BOXES,
     COUNT,
@@ -21,9 +22,8 @@ from boxsieve.steps.finish.base import (
 )
 from boxsieve.steps.finish.mask_edges import CpuTracer, GpuTrace
 from boxsieve.steps.finish.mask_taps import photo_taps
-from boxsieve.steps.limits import MaskLimits
+from boxsieve.steps.limits import MaskLimits, read_limits
 from boxsieve.steps.model_config import ModelConfig
-from boxsieve.steps.run_lengths import encode_edges
 from boxsieve.steps.step import Request, Resources
 from boxsieve.steps.tensors import FP16, FP32, INT32
 
@@ -58,7 +58,7 @@ class MasksStep(FinishingStep):
         self._canvas_extent = config.parameter("canvas_extent", tuple[float, float])
         expect_positive("canvas_extent", *self._canvas_extent)
         self._drops_empty = config.parameter("drop_empty", bool, False)
-        self._limits, self._tracer = MaskLimits.from_config(config), CpuTracer()
+        self._limits, self._tracer = read_limits(config, MaskLimits), CpuTracer()
 
     def finish(self, count: int, tensors: Arrays, outputs: Arrays) -> None:
         arrays = tensors[PROTOTYPES], tensors[COEFFICIENTS][:count], tensors[BOXES][:count]

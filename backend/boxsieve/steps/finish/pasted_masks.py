@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from boxsieve.core.errors import BadValueError
+from boxsieve.photos.run_lengths import encode_edges
 from boxsieve.steps.finish.base import BOXES, SIZE, Arrays, FinishingStep, expect_type
 from boxsieve.steps.finish.masks import MASKS, photo_size
-from boxsieve.steps.limits import MaskLimits
+from boxsieve.steps.limits import MaskLimits, read_limits
 from boxsieve.steps.model_config import ModelConfig
-from boxsieve.steps.run_lengths import encode_edges
 from boxsieve.steps.step import Resources
 
 BOX_MASKS = "box_masks"
@@ -27,7 +27,7 @@ class PastedMasksStep(FinishingStep):
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
         super().__init__(config, resources, {BOXES: ("M", 4), BOX_MASKS: ("M", "H", "W"), SIZE: (2,)}, {MASKS: ("M",)})
         expect_type("output", MASKS, config.outputs, "TYPE_STRING")
-        self._limits = MaskLimits.from_config(config)
+        self._limits = read_limits(config, MaskLimits)
 
     def finish(self, count: int, tensors: Arrays, outputs: Arrays) -> None:
         if SIZE not in tensors:

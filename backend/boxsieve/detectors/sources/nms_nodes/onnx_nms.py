@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from boxsieve.detectors.class_names import check_ids_are_places
+from boxsieve.core.class_names import check_ids_are_places
 from boxsieve.detectors.graphs import NodeList, dependents, trace_back
 from boxsieve.detectors.pipeline import Target
 from boxsieve.detectors.sources.nms_nodes.agreement import check_agreement

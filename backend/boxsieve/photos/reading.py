@@ -11,12 +11,12 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
 
 from boxsieve.core.errors import BadValueError, BoxsieveError, RefusalError
-from boxsieve.steps.photo_formats.heic import BRANDS, open_heic
-from boxsieve.steps.photo_formats.jpeg import JpegWithoutResolution, load_jpeg
-from boxsieve.steps.photo_formats.orientation import QUARTER_TURNS, UPRIGHT, read_orientation, stored_size, turn_upright
-from boxsieve.steps.photo_formats.png import load_png
-from boxsieve.steps.photo_formats.samples import top_bits
-from boxsieve.steps.photo_formats.tiff import DeepTiff, is_misread
+from boxsieve.photos.formats.heic import BRANDS, open_heic
+from boxsieve.photos.formats.jpeg import JpegWithoutResolution, load_jpeg
+from boxsieve.photos.formats.orientation import QUARTER_TURNS, UPRIGHT, read_orientation, stored_size, turn_upright
+from boxsieve.photos.formats.png import load_png
+from boxsieve.photos.formats.samples import top_bits
+from boxsieve.photos.formats.tiff import DeepTiff, is_misread
 
 # Pillow reads more, but some of the rest start other programs, which no request should be able to do.
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")

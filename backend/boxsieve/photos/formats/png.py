@@ -8,7 +8,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngImageFile, PngStream
 
 from boxsieve.core.errors import import_extra
-from boxsieve.steps.photo_formats.samples import as_picture, top_bits
+from boxsieve.photos.formats.samples import as_picture, top_bits
 
 _SIGNATURE_BYTES, _CHECKSUM_BYTES = 8, 4
 _METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")

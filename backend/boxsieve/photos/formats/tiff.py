@@ -10,7 +10,7 @@ from PIL.ExifTags import Base
 from PIL.TiffImagePlugin import TiffImageFile
 
 from boxsieve.core.errors import import_extra
-from boxsieve.steps.photo_formats.samples import as_picture, top_bits
+from boxsieve.photos.formats.samples import as_picture, top_bits
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO = 0, 1  # values of PhotometricInterpretation
 _MODES = {_WHITE_IS_ZERO: "L", _BLACK_IS_ZERO: "L", 2: "RGB", 5: "CMYK"}
