@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from boxsieve.core.cores import usable_cores
 from boxsieve.core.plan import Plan
 from boxsieve.core.table import JOB_RECORD
 from boxsieve.core.undisturbed import undisturbed
@@ -86,7 +87,7 @@ class CpuEngine:
     """`threads` is the most that one call uses, and `scratch_bytes` what the latest call needed."""
 
     def __init__(self) -> None:
-        self.threads = int(os.environ.get("BOXSIEVE_THREADS") or _usable_cores())
+        self.threads = int(os.environ.get("BOXSIEVE_THREADS") or usable_cores())
         self.scratch_bytes, self._deadline = 0, _NO_DEADLINE
         self._idle: list[Workspace] = []
         self._reset_pool()
@@ -193,11 +194,7 @@ class CpuEngine:
         return workspace
 
     def _reset_pool(self) -> None:
-        self._pool = ThreadPoolExecutor(_usable_cores(), thread_name_prefix="boxsieve")
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._pool = ThreadPoolExecutor(usable_cores(), thread_name_prefix="boxsieve")
 
 
 CPU_ENGINE = CpuEngine()
