@@ -54,6 +54,7 @@ class GraphStep(NamedTuple):
     from_file: bool = False  # a user's graph, and not one that export traced
     fixed_batch: int | None = None
     plan_graph: onnx.ModelProto | None = None  # for TensorRT, where sizes within `graph` depend on values
+    plan_notes: Sequence[str] = ()  # what the user should know where a plan runs it
 
 
 class OperatorStep(NamedTuple):

@@ -15,8 +15,11 @@ import numpy as np
 from boxsieve.core.errors import ConfigError
 
 CUDA_POOL_PARAMETER = "cuda_pool_mb"
+REVISION = "revision"  # a parameter, and an output too, since a response's parameters do not leave an ensemble
 # Others read these: the server that loads the model, and its clients.
-_NOT_FOR_STEPS = frozenset({"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH", CUDA_POOL_PARAMETER, "class_names"})
+_NOT_FOR_STEPS = frozenset(
+    {"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH", CUDA_POOL_PARAMETER, "class_names", REVISION}
+)
 _REQUIRED: Any = object()
 _WORDS = {bool: "true or false", int: "an integer", float: "a number", str: "text", list: "a list", type(None): "null"}
 

@@ -13,7 +13,7 @@ from boxsieve.cpu.engine import CPU_ENGINE
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.cuda.engine import CudaSurvivors
 from boxsieve.ops.operator import Call, run_together
-from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.model_config import REVISION, ModelConfig
 from boxsieve.steps.operator_model import OperatorModel
 from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order, together_or_apart
 
@@ -22,6 +22,8 @@ class BatchedOperatorStep:
     """A request runs where its tensors are: on the instance's GPU if any is on a GPU, and else on the CPU."""
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
+        self._revision = config.parameter(REVISION, int) if REVISION in config.outputs else None
+        config.outputs = {name: each for name, each in config.outputs.items() if name != REVISION}
         self._model, self._totals, self._gpu = OperatorModel(config), resources.totals, resources.gpu
         self._output_names, self._seconds = tuple(config.outputs), self._model.limit_seconds
         self._expects_gpu_inputs = config.device_id is not None
@@ -64,7 +66,11 @@ class BatchedOperatorStep:
                 survivors.fetch_counts(self._gpu.device)
         if survivors is not None:
             work[0][0].deferred.append(functools.partial(self._count, survivors))
-        return [{name: _with_row_axis(getattr(result, name)) for name in self._output_names} for result in results]
+        answers = [{name: _with_row_axis(getattr(result, name)) for name in self._output_names} for result in results]
+        if self._revision is not None:
+            for answer, (_, call) in zip(answers, work, strict=True):
+                answer[REVISION] = np.full((call.plan.job.images, 1), self._revision, np.int32)
+        return list(answers)
 
     def _run(self, calls: Sequence[Call]) -> tuple[list[Any], Survivors | None]:
         totals, started = self._totals, time.perf_counter()
