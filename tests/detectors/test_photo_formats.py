@@ -93,7 +93,7 @@ def read(encoded):
     return decode_photo(open_photo(io.BytesIO(encoded), "it"), "it")
 read(pathlib.Path("coffee.png").read_bytes()).save(jpeg := io.BytesIO(), "JPEG", progressive=True)
 read(jpeg.getvalue())
-assert not {"pillow_heif", "tifffile", "imagecodecs", "simplejpeg"} & sys.modules.keys()
+assert not {"pi_heif", "tifffile", "imagecodecs", "simplejpeg"} & sys.modules.keys()
 read(jpeg.getvalue()[:-2]), read(sys.stdin.buffer.read())
 assert not ImageFile.LOAD_TRUNCATED_IMAGES and "HEIF" not in Image.OPEN and "cv2" not in sys.modules
 """

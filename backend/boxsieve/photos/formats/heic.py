@@ -1,4 +1,4 @@
-"""HEIC files, through pillow-heif."""
+"""HEIC files, through pi-heif."""
 
 import io
 from typing import BinaryIO
@@ -16,11 +16,11 @@ def open_heic(file: BinaryIO) -> Image.Image:
     """Registering the reader would change the user's Pillow, so it is called directly."""
     _check_length(file)
     file.seek(0)
-    return import_extra("pillow_heif", "client").HeifImageFile(file)
+    return import_extra("pi_heif", "client").HeifImageFile(file)
 
 
 def _check_length(file: BinaryIO) -> None:
-    """Phones store a grid of tiles. libheif leaves missing ones blank, and pillow-heif cannot ask it to refuse."""
+    """Phones store a grid of tiles. libheif leaves missing ones blank, and pi-heif cannot ask it to refuse."""
     size, end = file.seek(0, io.SEEK_END), 0
     for _ in range(_MOST_BOXES):
         file.seek(min(end, size))
