@@ -11,8 +11,6 @@ PACKAGE = Path(boxsieve.__file__).parent
 FIXED = {
     "TritonPythonModel",  # Triton looks for this name in each model's file
     "Detections",  # public twice: an operator's padded arrays, and a client's objects
-    "Client",  # `cli/client.py` keeps the released form of these two
-    "Detection",
 }
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import re
 import shutil
 import subprocess
@@ -15,10 +14,7 @@ import pytest
 import supervision
 from pycocotools import mask as coco
 
-from boxsieve.cli import client as released
-from boxsieve.cli import photo_run
-from boxsieve.cli.drawing import draw_detections
-from boxsieve.client import BoxsieveError, Client
+from boxsieve.client import Client
 from boxsieve.launcher.server import Server
 from tests.detectors.repositories import ROOT, export
 from tests.detectors.samples import as_request, detections_of, encode, photo
@@ -183,29 +179,6 @@ def test_a_run_outlasts_a_restart_and_takes_the_new_labels(yolo_file, tmp_path, 
     assert labels[0] in ("ant", "bee", "cow")
     assert set(labels[answered + 3 :]) == {"xyz"[("ant", "bee", "cow").index(labels[0])]}
     assert f"{server.grpc_url} is away" in caplog.text
-
-
-def test_the_released_client_works_as_it_did(server, ask_plainly, tmp_path, capsys):
-    boxes, scores, classes = (each.tolist() for each in detections_of(ask_plainly("pose")))
-    PHOTO.save(tmp_path / "photo.png")
-
-    with released.Client(server.grpc_url, "pose", {"max_detections": 2, "iou_threshold": None}) as client:
-        found = client.detect(encode(PHOTO), "a.png")
-        for bad in (b"text", encode(PHOTO)[:500]):
-            with pytest.raises(ValueError, match=r"^b\.png: "):
-                client.detect(bad, "b.png")
-        assert client.max_batch_size == 8
-        capsys.readouterr()
-        assert photo_run.detect_all(client, [str(tmp_path / "photo.png")], as_json=True, draw=None) == 0
-
-    assert found == [(["ant", "bee", "çow"][classes[row]], classes[row], scores[row], boxes[row]) for row in (0, 1)]
-    assert list(found[0]._asdict()) == ["label", "class_id", "score", "box"]
-    assert [each["box"] for each in json.loads(capsys.readouterr().out)["detections"]] == boxes[:2]
-    picture = PHOTO.copy()
-    draw_detections(picture, found)
-    assert picture.tobytes() != PHOTO.tobytes()
-    with pytest.raises(BoxsieveError, match="it has obb, pose, segment, yolo"):
-        released.Client(server.grpc_url, "other", {}).__enter__()
 
 
 def test_the_client_extra_is_enough_and_only_tiles_load_the_engine(server):

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image, features
 
-from boxsieve.client import lettering as module
+from boxsieve.client import drawing as module
 from boxsieve.client.detections import Detection
-from boxsieve.client.drawing import draw_detections
-from boxsieve.client.lettering import lettering
+from boxsieve.client.drawing import draw_detections, lettering
 
 SCRIPTS = ["éèêç", "Łźčş", "ệữ", "кїжё", "γάύς", "猫车", "ねカ", "고양", "बल", "แม"]
 

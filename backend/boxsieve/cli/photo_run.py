@@ -12,13 +12,11 @@ from typing import NamedTuple
 from PIL import Image
 from tqdm import tqdm
 
-from boxsieve.cli.client import Client as ModelClient
 from boxsieve.cli.flags import printable, report
 from boxsieve.client import Client, Detections
 from boxsieve.client.drawing import save_picture
-from boxsieve.client.inputs import NamedBytes, PhotoLike
+from boxsieve.client.inputs import NamedBytes, PhotoLike, is_named_as_photo
 from boxsieve.client.options import DetectKeywords
-from boxsieve.client.photo_names import is_named_as_photo
 from boxsieve.core.errors import import_extra
 from boxsieve.photos.reading import FORMATS, NotAPhotoError, open_photo
 
@@ -56,16 +54,6 @@ def _is_meant_as_photo(path: Path) -> bool:
     except (ValueError, OSError) as error:
         return not isinstance(error, NotAPhotoError)
     return True
-
-
-def detect_all(
-    client: ModelClient, photos: Sequence[str], *, as_json: bool, draw: Path | None, concurrency: int | None = None
-) -> int:
-    """As `report_photos`, for the released client."""
-    keywords = DetectKeywords(parameters=client.parameters)
-    return report_photos(
-        client.client, client.model, photos, keywords, as_json=as_json, draw=draw, in_flight=concurrency
-    )
 
 
 def report_photos(

@@ -3,7 +3,8 @@
 from boxsieve.client.async_client import AsyncClient
 from boxsieve.client.connection import Tls
 from boxsieve.client.description import Description
-from boxsieve.client.detections import Detection, Detections
+from boxsieve.client.detections import Detections
+from boxsieve.client.drawing import Detection
 from boxsieve.client.sync_client import Client
 from boxsieve.core.errors import BoxsieveError
 

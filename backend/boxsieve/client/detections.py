@@ -3,24 +3,15 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
+from boxsieve.client.drawing import Detection, draw_detections
 from boxsieve.client.inputs import PhotoLike, read_photo
 from boxsieve.core.errors import BadTypeError, BadValueError, import_extra
 from boxsieve.photos.run_lengths import decode_patch
-
-
-class Detection(NamedTuple):
-    label: str
-    class_id: int
-    score: float
-    box: list[float]  # x1, y1, x2, y2
-    keypoints: list[list[float]] | None = None  # x, y, confidence
-    corners: list[list[float]] | None = None  # x, y of an oriented box
-    mask: bytes | None = None  # COCO's compressed run lengths, at the photo's size
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +75,6 @@ class Detections:
 
     def draw(self, photo: PhotoLike) -> Image.Image:
         """Return an upright RGB copy of the photo with the detections on it."""
-        from boxsieve.client.drawing import draw_detections  # it imports this module
-
         read = read_photo(photo, "the photo")
         if read.size != (self.width, self.height):
             sizes = f"{self.width} x {self.height}, got {read.size[0]} x {read.size[1]}"

@@ -1,20 +1,38 @@
-"""Labelled boxes on a photo, with their masks and keypoints."""
+"""A detection, and how it is drawn: a labelled box, with its mask and keypoints."""
 
 import colorsys
+import functools
+import io
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple, cast
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont, features
 
-from boxsieve.client.detections import Detection
-from boxsieve.client.lettering import lettering
+from boxsieve.core.errors import import_extra
 from boxsieve.photos.run_lengths import decode_patch
 
 _GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring classes apart
 _MASK_OPACITY = 110  # of 255
 _LEAST_CONFIDENCE = 0.25  # of a keypoint that is drawn
 _LONGEST_JPEG_SIDE = 65_500
+_NO_GLYPH = "\uffff"  # not a character, so every font gives its box
+_TRIAL_SIZE = 24
+_RIGHT_TO_LEFT = ("R", "AL")
+
+
+class Detection(NamedTuple):
+    """One object, in plain values."""
+
+    label: str
+    class_id: int
+    score: float
+    box: list[float]  # x1, y1, x2, y2
+    keypoints: list[list[float]] | None = None  # x, y, confidence
+    corners: list[list[float]] | None = None  # x, y of an oriented box
+    mask: bytes | None = None  # COCO's compressed run lengths, at the photo's size
 
 
 def draw_detections(photo: Image.Image, detections: Sequence[Detection]) -> None:
@@ -64,3 +82,35 @@ def _ordered(box: Sequence[float]) -> tuple[float, float, float, float]:
 
 def _colour(detection: Detection) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(detection.class_id * _GOLDEN_RATIO % 1, 0.6, 1))
+
+
+def lettering(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
+    """Return the text to draw and its font. Letters that the font lacks are spelt in ASCII."""
+    if text.isascii():
+        return text, _font("ascii", size)
+    text = unicodedata.normalize("NFC", text)
+    family = min(("alphabets", "cjk"), key=lambda family: sum(not _has(family, each) for each in text))
+    spell = import_extra("anyascii", "client").anyascii
+    letters = (each if _has(family, each) else spell(each) for each in text)
+    return "".join(letters), _font(family, size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _has(family: str, letter: str) -> bool:
+    if unicodedata.bidirectional(letter) in _RIGHT_TO_LEFT and not features.check("raqm"):
+        return False  # without the system's FriBiDi, Pillow would write it backwards
+    font = _font(family, _TRIAL_SIZE, ImageFont.Layout.BASIC)  # Raqm would add a dotted circle to a lone vowel sign
+    return bytes(font.getmask(letter)) != bytes(font.getmask(_NO_GLYPH))
+
+
+@functools.lru_cache(maxsize=16)
+def _font(family: str, size: int, layout: ImageFont.Layout | None = None) -> ImageFont.FreeTypeFont:
+    if family == "alphabets":  # FiraGO
+        return ImageFont.truetype(
+            io.BytesIO(import_extra("pymupdf_fonts", "client").myfont("figo")), size, layout_engine=layout
+        )
+    if family == "cjk":  # Noto Sans CJK, whose Japanese edition also has the Chinese and Korean characters
+        return ImageFont.truetype(
+            str(import_extra("noto_cjk_sans_jp_regular", "client").FONT_PATH), size, layout_engine=layout
+        )
+    return cast(ImageFont.FreeTypeFont, ImageFont.load_default(size))

@@ -1,6 +1,7 @@
 """A caller's photo in any of its forms, and the bytes that carry it to a server."""
 
 import io
+import mimetypes
 import os
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
@@ -8,15 +9,17 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 import numpy as np
 from PIL import Image, ImageFile
 
-from boxsieve.client.pixels import Pixels
 from boxsieve.core.errors import BadTypeError, BadValueError
-from boxsieve.photos.formats.orientation import QUARTER_TURNS
+from boxsieve.photos.formats.orientation import QUARTER_TURNS, UPRIGHT
 from boxsieve.photos.limits import PhotoLimits
-from boxsieve.photos.reading import load_photo, open_photo, upright_size
+from boxsieve.photos.reading import FORMATS, as_shown, load_photo, open_photo, upright_size
 
 PhotoLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | np.ndarray
 
 _BMP_HEADER_BYTES = 54
+# The orientations in which an axis of the upright photo runs against the stored one that it lies along.
+_X_REVERSED, _Y_REVERSED = (2, 3, 6, 7), (3, 4, 7, 8)
+_BAND_PIXELS = 4_000_000
 
 
 class NamedBytes(io.BytesIO):
@@ -25,6 +28,39 @@ class NamedBytes(io.BytesIO):
     def __init__(self, encoded: bytes, name: str) -> None:
         super().__init__(encoded)
         self.name = name
+
+
+class Pixels(NamedTuple):
+    """A decoded photo that is held once. Every method turns and converts a piece: a new image, upright and in RGB."""
+
+    name: str
+    size: tuple[int, int]  # upright
+    stored: Image.Image | np.ndarray
+    orientation: int = UPRIGHT
+
+    def crop(self, left: int, top: int, right: int, bottom: int) -> Image.Image:
+        if isinstance(self.stored, np.ndarray):
+            return Image.fromarray(self.stored[top:bottom, left:right])
+        if self.orientation in _X_REVERSED:
+            left, right = self.size[0] - right, self.size[0] - left
+        if self.orientation in _Y_REVERSED:
+            top, bottom = self.size[1] - bottom, self.size[1] - top
+        box = (top, left, bottom, right) if self.orientation in QUARTER_TURNS else (left, top, right, bottom)
+        part = self.stored.crop(box)
+        if part.mode == "La":  # no file has it, and Pillow converts it only to LA
+            part = part.convert("LA")
+        return as_shown(part, self.orientation, self.name)
+
+    def whole(self, factor: int = 1) -> Image.Image:
+        """With `factor`, each square of that side becomes its mean."""
+        width, height = self.size
+        if factor == 1 and width * height <= _BAND_PIXELS:
+            return self.crop(0, 0, width, height)
+        whole = Image.new("RGB", reduced_size(self.size, factor))
+        rows = factor * max(_BAND_PIXELS // (width * factor), 1)
+        for top in range(0, height, rows):
+            whole.paste(self.crop(0, top, width, min(top + rows, height)).reduce(factor), (0, top // factor))
+        return whole
 
 
 class Photo(NamedTuple):
@@ -94,6 +130,16 @@ def encode_pixels(image: Image.Image, limits: PhotoLimits) -> bytes:
 def fits_uncompressed(size: tuple[int, int], limits: PhotoLimits) -> bool:
     width, height = size
     return _BMP_HEADER_BYTES + (3 * width + 3) // 4 * 4 * height <= limits.photo_bytes
+
+
+def reduced_size(size: tuple[int, int], factor: int) -> tuple[int, int]:
+    return -(-size[0] // factor), -(-size[1] // factor)
+
+
+def is_named_as_photo(path: Path) -> bool:
+    """Also in a format that cannot be read, so that such a photo fails aloud."""
+    media_type = mimetypes.guess_type(path.name)[0] or ""
+    return media_type.startswith("image/") or Image.registered_extensions().get(path.suffix.lower()) in FORMATS
 
 
 def _check_array(array: np.ndarray, name: str) -> None:

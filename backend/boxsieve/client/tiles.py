@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from boxsieve.client.inputs import Photo, encode_pixels, fits_uncompressed
-from boxsieve.client.pixels import Pixels, reduced_size
+from boxsieve.client.inputs import Photo, Pixels, encode_pixels, fits_uncompressed, reduced_size
 from boxsieve.core.errors import BadValueError
 from boxsieve.photos.limits import PhotoLimits
 

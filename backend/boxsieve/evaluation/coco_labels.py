@@ -11,9 +11,18 @@ from pycocotools import mask as coco_masks
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
 from boxsieve.core.text_files import naming, parse_json, read_text
-from boxsieve.evaluation.documents import validated
 from boxsieve.evaluation.file_names import files_named
-from boxsieve.evaluation.labels import Annotation, Category, Id, LabelledPhoto, Labels, counted, enclosing_box, some_of
+from boxsieve.evaluation.labels import (
+    Annotation,
+    Category,
+    Id,
+    LabelledPhoto,
+    Labels,
+    counted,
+    enclosing_box,
+    some_of,
+    validated,
+)
 from boxsieve.evaluation.masks import mask_of, polygons_of
 
 

@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 from typing import TypeVar
 
-from boxsieve.client.photo_names import is_named_as_photo
+from boxsieve.client.inputs import is_named_as_photo
 
 _Key = TypeVar("_Key")
 

@@ -1,13 +1,16 @@
 """Labelled photos, whichever format they came in."""
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+from pydantic import BaseModel, ValidationError
 
 Id = int | str
+_Schema = TypeVar("_Schema", bound=BaseModel)
 _NAMES_SHOWN = 10
 
 
@@ -69,6 +72,18 @@ class Labels:
     unlabelled_photos: Sequence[Path] = ()  # in the folder, but no part of the labelled set
     keypoint_sigmas: Sequence[float] | None = None
     notes: Sequence[str] = ()
+
+
+def validated(schema: type[_Schema], document: Any) -> _Schema:
+    """Raise a `ValueError` of one line that names the first wrong value, as in `annotations[7].bbox[2]`."""
+    try:
+        return schema.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        keys = [each for each in first["loc"] if each not in ("int", "str")]  # those name a member of a union
+        place = "".join(f"[{each}]" if isinstance(each, int) else f".{each}" for each in keys).removeprefix(".")
+        given = "" if first["type"] == "missing" else f", got {reprlib.repr(first['input'])}"
+        raise ValueError(f"{place}: {first['msg'].lower()}{given}") from error
 
 
 def some_of(names: Sequence[object]) -> str:

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from boxsieve.evaluation.answers import PhotoAnswer
 from boxsieve.evaluation.coco_figures import Figures, Row, class_figures, mean_figures, most_counted
-from boxsieve.evaluation.shapes import Boxes
+from boxsieve.evaluation.shapes import Boxes, PhotoAnswer
 
 
 class ClassScore(NamedTuple):

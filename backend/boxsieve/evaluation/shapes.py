@@ -1,17 +1,36 @@
 """What can be compared: boxes, masks, oriented boxes and keypoints. Each says how pycocotools gets to see them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as coco_masks
 
-from boxsieve.evaluation.answers import PhotoAnswer
+from boxsieve.client import Detections
 from boxsieve.evaluation.coco_figures import COCO_SIGMAS, IouType, Row
-from boxsieve.evaluation.labels import Annotation
+from boxsieve.evaluation.labels import Annotation, LabelledPhoto
 from boxsieve.evaluation.masks import mask_of, mask_of_box
 
 _BODY_SHARE_OF_BOX = 0.53  # what xtcocotools and Ultralytics take for the area of a pose that has no mask
+
+
+class PhotoAnswer(NamedTuple):
+    photo: LabelledPhoto
+    annotations: Sequence[Annotation]  # in pixels
+    found: Detections
+
+    def result(self, row: int) -> Row:
+        """Return one detection with COCO's keys, but for the ids."""
+        found = self.found
+        left, top, right, bottom = found.boxes[row].tolist()
+        result: Row = {"score": found.scores[row].item(), "bbox": [left, top, right - left, bottom - top]}
+        if found.run_lengths is not None:
+            result["segmentation"] = {"size": [found.height, found.width], "counts": found.run_lengths[row].decode()}
+        if found.keypoints is not None:
+            result["keypoints"] = found.keypoints[row].ravel().tolist()
+        if found.corners is not None:
+            result["corners"] = found.corners[row].ravel().tolist()
+        return result
 
 
 class Boxes:

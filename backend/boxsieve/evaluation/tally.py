@@ -1,17 +1,17 @@
 """An evaluation in progress: it takes each photo's detections or error, and then gives the report."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from boxsieve.client import Detections
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.evaluation.answers import PhotoAnswer, save_results
 from boxsieve.evaluation.classes import match_classes
-from boxsieve.evaluation.coco_figures import COCO_SIGMAS, mean_figures, most_counted
-from boxsieve.evaluation.labels import LabelledPhoto, Labels, counted, some_of
+from boxsieve.evaluation.coco_figures import COCO_SIGMAS, Row, mean_figures, most_counted
+from boxsieve.evaluation.labels import Category, LabelledPhoto, Labels, counted, some_of
 from boxsieve.evaluation.report import Report
 from boxsieve.evaluation.scoring import Score, score
-from boxsieve.evaluation.shapes import Boxes, Corners, Keypoints, Masks
+from boxsieve.evaluation.shapes import Boxes, Corners, Keypoints, Masks, PhotoAnswer
 
 
 class Tally:
@@ -47,7 +47,7 @@ class Tally:
 
     def save(self, path: Path) -> None:
         categories = {class_id: self._labels.categories[x] for class_id, x in self._match.categories.items()}
-        save_results(path, self._answers, categories)
+        _save_results(path, self._answers, categories)
 
     def report(self) -> Report:
         if all(each.is_crowd for answer in self._answers for each in answer.annotations):
@@ -120,3 +120,19 @@ class Tally:
                 f"{name} count an AP of 0 for {counted(others, 'class')} that the model lacks: "
                 f"over the other {len(matched)}, AP is {mean_figures(matched)['AP']:.3f}"
             )
+
+
+def _save_results(path: Path, answers: Iterable[PhotoAnswer], categories: Mapping[int, Category]) -> None:
+    """`categories` has one for each of the model's class ids that the labels know. Others have no id to save."""
+    with path.open("w", encoding="utf-8") as file:
+        file.write("[")
+        for number, result in enumerate(_results(answers, categories)):
+            file.write(("," if number else "") + "\n" + json.dumps(result))
+        file.write("\n]\n")
+
+
+def _results(answers: Iterable[PhotoAnswer], categories: Mapping[int, Category]) -> Iterator[Row]:
+    for answer in answers:
+        for row, class_id in enumerate(answer.found.class_ids.tolist()):
+            if class_id in categories:
+                yield {"image_id": answer.photo.id, "category_id": categories[class_id].id, **answer.result(row)}

@@ -4,17 +4,16 @@ import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from boxsieve.core.class_names import NumberedNames, read_class_names
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.core.text_files import is_yaml, naming, parse_yaml, read_text
-from boxsieve.evaluation.documents import validated
-from boxsieve.evaluation.labels import Category, Id, LabelledPhoto, Labels, counted, some_of
+from boxsieve.evaluation.file_names import files_named
+from boxsieve.evaluation.labels import Category, Id, LabelledPhoto, Labels, counted, some_of, validated
 from boxsieve.evaluation.yolo_rows import is_label_file, read_rows
-from boxsieve.evaluation.yolo_split import validation_split
 
 _NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names")
 _LEVELS_UP = 2  # from labels/val or valid/labels
@@ -30,6 +29,11 @@ class _Settings(BaseModel):
     kpt_oks_sigmas: Annotated[list[PositiveFloat] | None, _BLANK_IS_NONE] = None
 
 
+class _Split(NamedTuple):
+    photos: Sequence[Path]
+    missing: list[str] | None = None  # known only where the photos are listed
+
+
 def read_yolo_labels(path: Path, folder: Path, photos: Sequence[Path]) -> Labels:
     """`path` is the file of names, or the folder of label files. `photos` are those in and below `folder`."""
     if not photos:
@@ -38,7 +42,7 @@ def read_yolo_labels(path: Path, folder: Path, photos: Sequence[Path]) -> Labels
     categories, settings = _categories(names_file), _settings(names_file)
     roots = (names_file.parent / settings.path, names_file.parent, folder)  # `path` is often another machine's
     entries = [settings.val] if isinstance(settings.val, str) else settings.val
-    chosen, missing = validation_split(entries, roots, folder, photos)
+    chosen, missing = _validation_split(entries, roots, folder, photos)
     label_file = _convention(chosen, folder, path if path.is_dir() else None)
     places = {int(each.id): place for place, each in enumerate(categories)}
     labelled, background = [], []
@@ -128,3 +132,42 @@ def _ids(photos: Sequence[Path], folder: Path) -> Sequence[Id]:
     paths = [photo.relative_to(folder).as_posix() for photo in photos]
     choices: list[Sequence[Id]] = [numbers, stems, paths]
     return next(ids for ids in choices if len(set(ids)) == len(photos))
+
+
+def _validation_split(entries: Sequence[str], roots: Sequence[Path], folder: Path, photos: Sequence[Path]) -> _Split:
+    """Return the photos of `val`, so that a whole data set is not scored on its training photos.
+
+    Each entry is a folder or a list of photos, below one of `roots`. If none leads into `folder`, take all of it.
+    """
+    places = [place for entry in entries if entry and (place := _located(entry, roots))]
+    folders = [inside for place in places if place.is_dir() and (inside := _seen_from(folder, place))]
+    listed = [name for place in places if place.is_file() for name in _listed(place)]
+    files = files_named(listed, folder, photos)
+    wanted = {file.resolve() for file in files if file}
+    chosen = [photo for photo in photos if any(map(photo.is_relative_to, folders)) or photo.resolve() in wanted]
+    if folders and not chosen:
+        raise BoxsieveError(f"found no photo in {folders[0]}, the data set's val: pass the folder to score")
+    if not chosen:
+        return _Split(photos)
+    return _Split(chosen, [name for name, file in zip(listed, files, strict=True) if file is None] if listed else None)
+
+
+def _listed(path: Path) -> list[str]:
+    with naming(path):
+        names = [name for line in read_text(path).splitlines() if (name := line.strip())]
+    return [str(_located(name, [path.parent]) or name) for name in names]
+
+
+def _located(entry: str, roots: Sequence[Path]) -> Path | None:
+    entry = entry.replace("\\", "/")
+    spellings = (entry.removeprefix("../"), entry)  # Roboflow writes ../valid/images for valid/images
+    paths = (root / spelling for root in roots for spelling in spellings)
+    return next((Path(os.path.abspath(path)) for path in paths if os.path.exists(path)), None)
+
+
+def _seen_from(folder: Path, place: Path) -> Path | None:
+    """Return `place` as a path that starts with `folder`, if it lies there."""
+    for outer, inner in ((os.path.abspath(folder), place), (folder.resolve(), place.resolve())):
+        if inner.is_relative_to(outer):
+            return folder / inner.relative_to(outer)
+    return None
