@@ -206,3 +206,17 @@ def test_no_file_in_the_working_folder_is_imported(name, tmp_path, monkeypatch):
 
     with Server(models=["efficient_nms"]) as server:
         assert "a project of its own" not in server.log()
+
+
+def test_models_find_a_driver_that_is_installed_only_as_libcuda_so_1(tmp_path):
+    compiler = ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(compiler, input="int answer() { return 42; }", text=True, check=True)
+    program = f"""if True:
+        import pathlib, subprocess, sys
+        from boxsieve.launcher.installation import set_up_triton
+        environment = set_up_triton(pathlib.Path({str(tmp_path / "backends")!r})).environment
+        model = "import ctypes; print(ctypes.CDLL('libcuda.so').answer())"
+        subprocess.run([sys.executable, "-c", model], env=environment)
+    """
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"42\n"

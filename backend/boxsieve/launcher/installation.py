@@ -1,5 +1,6 @@
 """Finding a tritonserver, and giving it a backend directory that holds boxsieve."""
 
+import ctypes
 import importlib.util
 import os
 import re
@@ -12,6 +13,8 @@ from typing import NamedTuple
 
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.shipped import BACKEND_ENTRY
+
+_RTLD_DI_ORIGIN = 6  # asks dlinfo for the folder that a library was loaded from
 
 
 class Installation(NamedTuple):
@@ -32,6 +35,7 @@ def set_up_triton(backends: Path) -> Installation:
         executable = _unpack_embedded(backends, environment)
     if not (backends / "tensorrt").exists():  # Triton then hands its `tensorrt_plan` models to boxsieve
         _add_backend(backends / "tensorrt")
+    _link_cuda_driver(backends / ".driver", environment)
     return Installation(executable, environment)
 
 
@@ -47,6 +51,19 @@ def accepted_options(installation: Installation) -> set[str]:
 def _add_backend(folder: Path) -> None:
     folder.mkdir(parents=True)
     shutil.copy(BACKEND_ENTRY, folder)
+
+
+def _link_cuda_driver(folder: Path, environment: dict[str, str]) -> None:
+    """The Python backend opens `libcuda.so`, and crashes without it. Many containers get only `libcuda.so.1`."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return
+    origin = ctypes.create_string_buffer(os.pathconf("/", "PC_PATH_MAX"))
+    ctypes.CDLL("libdl.so.2").dlinfo(ctypes.c_void_p(driver._handle), _RTLD_DI_ORIGIN, origin)
+    folder.mkdir()
+    (folder / "libcuda.so").symlink_to(Path(os.fsdecode(origin.value), "libcuda.so.1"))
+    _prepend(environment, "LD_LIBRARY_PATH", folder)
 
 
 def _link_installed_backends(executable: Path, backends: Path) -> None:
