@@ -55,7 +55,7 @@ def queues_and_shares(configs):
     }
 
 
-def test_a_tensor_counts_in_every_queue_until_its_last_reader():
+def test_a_tensor_counts_in_every_queue_until_its_last_reader_and_twice_while_it_is_read():
     wiring = [("first", [], ["far", "near"]), ("second", ["near"], ["small"]), ("third", ["far", "small"], ["result"])]
     steps = [step("first", far=7, near=1), step("second", None, small=1), step("third", result=2)]
     configs = [ensemble("whole", *wiring), ensemble("tensor", *wiring[1:]), *steps]
@@ -65,8 +65,8 @@ def test_a_tensor_counts_in_every_queue_until_its_last_reader():
 
     assert queues_and_shares(fitted) == {
         "first": (QUEUE_SIZE, running * 8),
-        "second": (32, (32 + running) * 8 + running * 1),
-        "third": (32, (32 + running) * 8 + running * 2),
+        "second": (32, (32 + running) * 8 + running * (1 + 1)),
+        "third": (32, (32 + running) * 8 + running * (7 + 1 + 2)),
     }
     assert fitted[:2] == configs[:2]
     assert configs == before
@@ -82,7 +82,7 @@ def test_free_sizes_count_at_their_largest_or_else_as_the_inputs():
     configs = [ensemble("whole", ("first", [], ["map"]), ("second", ["map"], ["rows"]))]
     configs += [step("first", map=-1), step("second", rows=-1)]
     fitted, running = fit_cuda_pool(configs, {"first": {"map": (4, MB // 2)}}), INSTANCES * 8
-    assert queues_and_shares(fitted)["second"] == (64, (64 + running) * 4 + running * 4)
+    assert queues_and_shares(fitted)["second"] == (64, (64 + running) * 4 + running * (4 + 4))
 
 
 @pytest.mark.parametrize("batch_size", [1, 8, 12, 64])
@@ -108,7 +108,8 @@ def fullest_pool_bytes(configs, name):
             if group.kind != ModelInstanceGroup.KIND_CPU and -1 not in each.dims
         }
         total += model.dynamic_batching.default_queue_policy.max_queue_size * sum(held.values())
-        total += group.count * model.max_batch_size * (sum(held.values()) + sum(written.values()))
+        copied = sum(held.get(tensor, 0) for tensor in current.input_map.values())
+        total += group.count * model.max_batch_size * (sum(held.values()) + copied + sum(written.values()))
         held |= {tensor: written.get(output, 0) for output, tensor in current.output_map.items()}
         held = {x: size for x, size in held.items() if x in results or any(x in s.input_map.values() for s in steps)}
     return total
@@ -141,7 +142,7 @@ def test_triton_lets_no_more_into_a_step_than_its_share_counts(tmp_path):
     second = operator_config("second", "efficient_nms", max_batch_size=1) | scheduling(PATIENCE)
     chain = two_step_ensemble("chain", "first", "second") | {"max_batch_size": 1}
     chain, first, second = fit_cuda_pool([chain, first, second], {"first": {"detection_boxes": (25, MB)}})
-    room = second["parameters"]["cuda_pool_mb"] // 100  # images of 100 MB
+    room = second["parameters"]["cuda_pool_mb"] // 100 - INSTANCES  # images of 100 MB, less the copies of running ones
     write_model(tmp_path, chain), write_model(tmp_path, first)
     gate, tensors = Gate(tmp_path, second), separate_boxes([0.9]) | {"second_scores": np.ones((1, 2, 1), np.float32)}
     with Server([tmp_path], cuda_pool_mb=64) as server, Client(server.grpc_url) as client:

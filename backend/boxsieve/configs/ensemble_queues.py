@@ -7,7 +7,7 @@ that the step runs, and there it holds what earlier steps wrote for this step an
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from boxsieve.steps.model_config import CUDA_POOL_PARAMETER
 
@@ -20,6 +20,13 @@ _SHORTEST_QUEUE = 17  # where the compose file's perf_analyzer sweep ends
 _GRANULE_BYTES = 512  # the pool hands out multiples of this
 
 
+class _PoolBytes(NamedTuple):
+    """What one image takes of the pool at one step."""
+
+    waiting: int = 0  # from its arrival in the queue: what earlier steps wrote for this step and later ones
+    running: int = 0  # more, in a batch: the step's outputs, and the copy that the Python backend makes of its inputs
+
+
 def fit_cuda_pool(configs: Sequence[Config], largest_dims: LargestDims | None = None) -> list[Config]:
     """Return an export's configs with shorter queues for the steps that hold much GPU memory.
 
@@ -30,18 +37,18 @@ def fit_cuda_pool(configs: Sequence[Config], largest_dims: LargestDims | None = 
     as much as the step's inputs, which bounds an operator's. An ensemble must list its steps in the order they run in.
     """
     models = {config["name"]: config for config in configs}
-    held: dict[str, tuple[int, int]] = {}
+    held: dict[str, _PoolBytes] = {}
     for ensemble in (config for config in configs if "ensemble_scheduling" in config):
-        for name, waiting, written in _bytes_by_step(ensemble, models, largest_dims or {}):
-            waiting_elsewhere, _ = held.get(name, (0, 0))  # ensembles share steps
-            held[name] = max(waiting, waiting_elsewhere), written
-    return [_fitted(config, *held.get(config["name"], (0, 0))) for config in configs]
+        for name, here in _bytes_by_step(ensemble, models, largest_dims or {}):
+            elsewhere = held.get(name, _PoolBytes())  # ensembles share steps
+            held[name] = _PoolBytes(max(here.waiting, elsewhere.waiting), max(here.running, elsewhere.running))
+    return [_fitted(config, held.get(config["name"], _PoolBytes())) for config in configs]
 
 
 def _bytes_by_step(
     ensemble: Config, models: Mapping[str, Config], largest_dims: LargestDims
-) -> Iterator[tuple[str, int, int]]:
-    """Yield each step's model, with the pool's bytes that an image holds on arrival and those that the step writes."""
+) -> Iterator[tuple[str, _PoolBytes]]:
+    """Any step may be a Python model: a Triton without a TensorRT backend runs plans as such."""
     steps, sizes = ensemble["ensemble_scheduling"]["step"], dict[str, int]()
     for index, step in enumerate(steps):
         name = step["model_name"]
@@ -49,7 +56,8 @@ def _bytes_by_step(
         needed |= {tensor["name"] for tensor in ensemble["output"]}
         input_bytes = sum(sizes.get(tensor, 0) for tensor in step["input_map"].values())
         outputs = _pooled_outputs(models[name], largest_dims.get(name, {}), input_bytes)
-        yield name, sum(size for tensor, size in sizes.items() if tensor in needed), sum(outputs.values())
+        waiting = sum(size for tensor, size in sizes.items() if tensor in needed)
+        yield name, _PoolBytes(waiting, running=input_bytes + sum(outputs.values()))
         sizes |= {tensor: outputs.get(output, 0) for output, tensor in step["output_map"].items()}
 
 
@@ -65,16 +73,16 @@ def _pooled_outputs(model: Config, largest_dims: Mapping[str, Sequence[int]], if
     return sizes
 
 
-def _fitted(model: Config, waiting_bytes: int, written_bytes: int) -> Config:
-    if not waiting_bytes + written_bytes:
+def _fitted(model: Config, held: _PoolBytes) -> Config:
+    if not any(held):
         return model
     batch_size, batching = max(model["max_batch_size"], 1), model["dynamic_batching"]
     # All of a client's requests can reach one queue at once.
     shortest = max(min(2 * batch_size, _MOST_IN_FLIGHT), _SHORTEST_QUEUE)
     policy = batching["default_queue_policy"]
-    queue_size = min(policy["max_queue_size"], max(QUEUE_BYTES // max(waiting_bytes, 1), shortest))
+    queue_size = min(policy["max_queue_size"], max(QUEUE_BYTES // max(held.waiting, 1), shortest))
     running = batch_size * sum(group["count"] for group in model["instance_group"])
-    most_bytes = (queue_size + running) * waiting_bytes + running * written_bytes
+    most_bytes = (queue_size + running) * held.waiting + running * held.running
     return model | {
         "dynamic_batching": batching | {"default_queue_policy": policy | {"max_queue_size": queue_size}},
         "parameters": model.get("parameters", {}) | {CUDA_POOL_PARAMETER: math.ceil(most_bytes / 2**20)},
