@@ -3,11 +3,13 @@ import subprocess
 import sys
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
 from boxsieve.configs.config_text import parameter_text
+from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.model import Model
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
 from boxsieve.steps.step import Request
@@ -135,6 +137,32 @@ def test_mean_and_std_are_in_the_tensors_channel_order_and_padding_is_zero_after
     assert images.dtype == np.float16
     assert (images[0, :2] == [-5, 10, 2]).all()
     assert not images[0, 2:].any()
+
+
+def test_yoloxs_boxes_go_back_by_its_one_ratio():
+    canvas = Canvas(416, 416, "pad", rounding="yolox")
+
+    assert canvas.place(4000, 2672) == (0, 0, 416, 277)
+    assert canvas.transform_to_photo(4000, 2672) == pytest.approx((4000 / 416, 4000 / 416, 0, 0))
+
+
+def test_the_cubic_filter_is_opencvs():
+    expected = cv2.resize(np.asarray(COLOUR), (50, 70), interpolation=cv2.INTER_CUBIC)
+
+    images = preprocess(encode(COLOUR), dims=(3, 70, 50), resize="stretch", filter="cubic")["images"]
+
+    np.testing.assert_allclose(images[0], channels_first(expected), atol=1e-6)
+
+
+@pytest.mark.parametrize(("resize", "top"), [("pad", 0), ("letterbox", 6)])
+def test_with_a_stride_a_photo_is_padded_only_to_its_multiples(resize, top):
+    settings = {"dims": (3, -1, -1), "canvas_size": [80, 80], "stride": 16, "resize": resize}
+
+    images = preprocess(encode(RED), encode(RED), **settings)["images"]
+
+    assert images.shape == (2, 3, 32, 80)
+    assert np.flatnonzero(images[0, 0, :, 0]).tolist() == list(range(top, top + 20))
+    assert "run at 80 x 32 and 80 x 64" in str(preprocess(encode(RED), encode(COLOUR), **settings))
 
 
 def test_a_sliver_keeps_one_row():

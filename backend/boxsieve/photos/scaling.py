@@ -3,6 +3,8 @@
 Each gives [height,width,4] uint8 as Pillow holds it: red, green, blue and a spare byte.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from PIL import Image
 
@@ -18,8 +20,9 @@ class PillowScaler:
 class OpenCvScaler:
     """Reads Pillow's memory in place, through Arrow: copying a photo out takes twice as long as scaling it."""
 
-    def __init__(self) -> None:
+    def __init__(self, interpolation: str) -> None:
         self._cv2, self._arrow = import_extra("cv2", "server"), import_extra("nanoarrow", "server")
+        self._interpolation = getattr(self._cv2, interpolation)
         Image.core.set_use_block_allocator(1)  # Arrow needs a photo in one piece
 
     def scale(self, photo: Image.Image, width: int, height: int) -> np.ndarray:
@@ -27,7 +30,11 @@ class OpenCvScaler:
         pixels = np.frombuffer(memory, np.uint8).reshape(photo.height, photo.width, 4)
         if photo.size == (width, height):
             return pixels
-        return self._cv2.resize(pixels, (width, height), interpolation=self._cv2.INTER_LINEAR)
+        return self._cv2.resize(pixels, (width, height), interpolation=self._interpolation)
 
 
-SCALERS: dict[str, type[PillowScaler | OpenCvScaler]] = {"pillow": PillowScaler, "opencv": OpenCvScaler}
+SCALERS: dict[str, Callable[[], PillowScaler | OpenCvScaler]] = {
+    "pillow": PillowScaler,
+    "opencv": lambda: OpenCvScaler("INTER_LINEAR"),
+    "cubic": lambda: OpenCvScaler("INTER_CUBIC"),
+}

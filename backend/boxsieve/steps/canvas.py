@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from boxsieve.core.errors import ConfigError
+from boxsieve.core.errors import BadValueError, ConfigError
 
 Resize = Literal["letterbox", "pad", "stretch", "fit"]
-Filter = Literal["opencv", "pillow"]  # both are bilinear, but Pillow's averages when it shrinks
-Rounding = Literal["nearest", "down", "torchvision", "detr", "yolos"]
-_PLAIN_ROUNDINGS: dict[Rounding, Callable[[float], int]] = {"nearest": round, "down": int}
+Filter = Literal["opencv", "pillow", "cubic"]  # OpenCV's bilinear; Pillow's, which averages as it shrinks; OpenCV's
+Rounding = Literal["nearest", "down", "yolox", "torchvision", "detr", "yolos"]
+_PLAIN_ROUNDINGS: dict[Rounding, Callable[[float], int]] = {"nearest": round, "down": int, "yolox": int}
 _YOLOS_PATCH = 16
 
 
@@ -49,6 +49,8 @@ class Canvas:
     long_edge: int | None = None  # as `short_edge`, for the longer side
     rounding: Rounding = "nearest"  # of the scaled size; a framework's own rule holds where its size fits
     photo_boxes: bool = False  # the network's boxes are already in the photo's pixels, or fractions of the photo
+    # A photo is padded only to multiples of this, and `height` and `width` are the most. That also bounds the shapes.
+    stride: int | None = None
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1:
@@ -56,6 +58,11 @@ class Canvas:
         for name, edge in (("short_edge", self.short_edge), ("long_edge", self.long_edge)):
             if edge is not None and (edge < 1 or self.resize == "stretch"):
                 raise ConfigError(f"{name}: expected a positive size, and none with stretch, got {edge}")
+        if self.stride is not None:
+            if self.stride < 1 or self.height % self.stride or self.width % self.stride:
+                raise ConfigError(f"stride: expected a divisor of {self.height} and {self.width}, got {self.stride}")
+            if self.resize not in ("letterbox", "pad"):
+                raise ConfigError(f"stride: expected it only with letterbox or pad, got {self.resize}")
         if self.rounding not in _PLAIN_ROUNDINGS and None in (self.short_edge, self.long_edge):
             raise ConfigError(f"rounding: expected a short_edge and a long_edge with {self.rounding}")
         if self.pad_value is not None and not 0 <= self.pad_value <= 255:
@@ -74,18 +81,28 @@ class Canvas:
         return len(self.mean)
 
     @property
+    def follows_photo(self) -> bool:
+        """Whether each photo runs at its own size."""
+        return self.resize == "fit" or self.stride is not None
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         """With -1 where each photo has its own size."""
-        return self.shape_at(-1, -1) if self.resize == "fit" else self.shape_at(self.width, self.height)
+        return self.shape_at(-1, -1) if self.follows_photo else self.shape_at(self.width, self.height)
 
     def shape_at(self, width: int, height: int) -> tuple[int, int, int]:
         return (height, width, self.channels) if self.channels_last else (self.channels, height, width)
 
     def size_around(self, placements: Sequence[CanvasPlacement]) -> tuple[int, int]:
         """Return the width and height of the tensor that holds a request's photos."""
-        if self.resize != "fit":
-            return self.width, self.height
-        return max(each.left + each.width for each in placements), max(each.top + each.height for each in placements)
+        sizes = {self._tensor_size(left + width, top + height) for left, top, width, height in placements}
+        if len(sizes) > 1:  # padding one to another's size would change its answer
+            raise BadValueError(
+                None,
+                f"these photos run at {' and '.join(f'{x} x {y}' for x, y in sorted(sizes))}, and this model takes "
+                "one size in a request: send each in its own, or export with --fuse or --size",
+            )
+        return sizes.pop()
 
     def place(self, width: int, height: int) -> CanvasPlacement:
         if self.resize == "stretch":
@@ -93,16 +110,23 @@ class Canvas:
         width, height = (max(side, 1) for side in self._scaled_size(width, height))
         if self.resize != "letterbox":
             return CanvasPlacement(0, 0, width, height)
-        return CanvasPlacement((self.width - width) // 2, (self.height - height) // 2, width, height)
+        tensor_width, tensor_height = self._tensor_size(width, height)
+        return CanvasPlacement((tensor_width - width) // 2, (tensor_height - height) // 2, width, height)
 
     def transform_to_photo(self, width: int, height: int) -> tuple[float, float, float, float]:
         """Return the scale (x, y) and offset (x, y) that take the network's boxes to a photo's pixels."""
         placement = self.place(width, height)
+        tensor_width, tensor_height = self.size_around([placement])
+        if self.resize == "letterbox" and self.stride is not None:
+            # Ultralytics fits the photo anew to the tensor that ran. That can differ from `placement` by a pixel.
+            placement = replace(self, height=tensor_height, width=tensor_width, stride=None).place(width, height)
         scale_x, scale_y = width / placement.width, height / placement.height
+        if self.rounding == "yolox" and self.resize != "stretch":  # one ratio, although the sides were truncated
+            scale_x = scale_y = 1 / min(self._edge_scale(width, height), self.width / width, self.height / height)
         offset = -placement.left * scale_x, -placement.top * scale_y
         if self.photo_boxes:
             return (width, height, 0, 0) if self.normalized_boxes else (1, 1, *offset)
-        unit_x, unit_y = self.size_around([placement]) if self.normalized_boxes else (1, 1)
+        unit_x, unit_y = (tensor_width, tensor_height) if self.normalized_boxes else (1, 1)
         return scale_x * unit_x, scale_y * unit_y, *offset
 
     def value_table(self) -> np.ndarray:
@@ -117,9 +141,19 @@ class Canvas:
         std = np.array(self.std, np.float64)
         return np.column_stack([self.pixel_range / 255 / std, 0 - np.array(self.mean) / std])
 
+    def _tensor_size(self, width: int, height: int) -> tuple[int, int]:
+        if not self.follows_photo:
+            return self.width, self.height
+        stride = self.stride or 1
+        return width + -width % stride, height + -height % stride
+
+    def _edge_scale(self, width: int, height: int) -> float:
+        short_edge, long_edge = self.short_edge or math.inf, self.long_edge or math.inf
+        return min(short_edge / min(width, height), long_edge / max(width, height))
+
     def _scaled_size(self, width: int, height: int) -> tuple[int, int]:
         short_edge, long_edge = self.short_edge or math.inf, self.long_edge or math.inf
-        scale = min(short_edge / min(width, height), long_edge / max(width, height))
+        scale = self._edge_scale(width, height)
         if self.rounding not in _PLAIN_ROUNDINGS:
             size = int(width * scale), int(height * scale)
             if self.rounding != "torchvision":

@@ -13,12 +13,12 @@ IMAGES = "images"  # the network's input
 _DATA_TYPES = ("TYPE_FP32", "TYPE_FP16", "TYPE_UINT8")
 _FIELDS = {field.name: field for field in dataclasses.fields(Canvas)}
 _FOR_PREPROCESSING = [name for name in _FIELDS if name not in ("height", "width", "dtype")]
-_FOR_NORMALIZING = ["pad_value", "channel_order", "channels_last", "pixel_range", "mean", "std"]
+_FOR_NORMALIZING = ["pad_value", "channel_order", "channels_last", "pixel_range", "mean", "std", "stride"]
 
 
 def canvas_parameters(canvas: Canvas) -> dict[str, Any]:
     """Return the parameters that, with the type and shape of the output `images`, describe a canvas."""
-    largest = {"canvas_size": [canvas.height, canvas.width]} if canvas.resize == "fit" else {}
+    largest = {"canvas_size": [canvas.height, canvas.width]} if canvas.follows_photo else {}
     return {"resize": canvas.resize, "filter": canvas.filter} | largest | _changed(canvas, _FOR_PREPROCESSING)
 
 
@@ -39,9 +39,9 @@ def read_canvas(config: ModelConfig) -> Canvas:
             f"output '{IMAGES}': expected {' or '.join(_DATA_TYPES)} with dims [3,H,W], "
             f"or [H,W,3] with channels_last, and a mean for each channel, got {images}"
         )
-    if values["resize"] == "fit":
+    if values["resize"] == "fit" or values["stride"] is not None:
         if size != (-1, -1):
-            raise ConfigError(f"output '{IMAGES}': expected a height and width of -1 with resize fit, got {images}")
+            raise ConfigError(f"output '{IMAGES}': expected sides of -1 with resize fit or a stride, got {images}")
         size = config.parameter("canvas_size", tuple[int, int])
     return Canvas(size[0], size[1], dtype=images.dtype.name, **values)
 

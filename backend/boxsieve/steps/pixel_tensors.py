@@ -52,5 +52,5 @@ def from_tensors(pixels: np.ndarray, placements: np.ndarray, canvas: Canvas) -> 
 @functools.cache
 def _checksum(canvas: Canvas) -> int:
     """Both models' configs describe the canvas, and an edit to one alone must not pass unnoticed."""
-    form = f"{canvas.height} {canvas.width} {canvas.channel_order}".encode()
+    form = f"{canvas.height} {canvas.width} {canvas.channel_order}{canvas.stride or ''}".encode()
     return zlib.crc32(form + canvas.value_table().tobytes()) >> 1
