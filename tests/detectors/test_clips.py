@@ -200,6 +200,46 @@ def test_a_recorded_stream_begins_at_its_first_key_frame(format, tmp_path):
     assert_start_of(frames, read(source)[0][12:])
 
 
+def test_a_colour_box_without_its_last_byte_is_no_damage(tmp_path):
+    """As some Android phones write it: google/ExoPlayer 9332."""
+
+    def tag(stream):
+        stream.colorspace = stream.color_primaries = stream.color_trc = 1
+
+    clip = write_clip(tmp_path / "clip.mp4", pictures(), setup=tag, muxer={"movflags": "write_colr"})
+    (whole, _), data = read(clip), bytearray(clip.read_bytes())
+    for name in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"avc1", b"colr"):
+        start = data.rindex(name) - 4
+        data[start : start + 4] = (int.from_bytes(data[start : start + 4]) - 1).to_bytes(4)
+    assert data[start : start + 12] == b"\0\0\0\x12colrnclx"
+    clip.write_bytes(data[: start + 18] + data[start + 19 :])
+
+    assert read(clip) == (whole, None)
+    assert len(whole) == 30
+
+
+@pytest.mark.parametrize(
+    ("codec", "format", "marker", "extra"),
+    [
+        ("mjpeg", "avi", b"\xff\xdb", b"\xff\xe0\0\x04\0\0"),
+        ("libx264", "h264", b"\0\0\1\x65", b"\0\0\1\x06\x05\x40\x01\x80"),
+    ],
+    ids=["a short APP segment", "a short SEI message"],
+)
+def test_a_cameras_faulty_metadata_is_no_damage(codec, format, marker, extra, tmp_path):
+    source = write_clip(tmp_path / "source", pictures(), format, codec)
+    with av.open(source) as whole, av.open(tmp_path / "clip", "w", format) as clip:
+        stream = clip.add_stream_from_template(whole.streams.video[0])
+        for number, data in enumerate(bytes(each) for each in whole.demux() if each.size):
+            packet = av.Packet(data.replace(marker, extra + marker, 1))
+            packet.stream, packet.pts, packet.dts, packet.time_base = stream, number, number, Fraction(1, 25)
+            packet.is_keyframe = True
+            clip.mux(packet)
+
+    assert (tmp_path / "clip").stat().st_size > source.stat().st_size
+    assert read(tmp_path / "clip") == (read(source)[0], None)
+
+
 def test_colours_that_ffmpeg_cannot_convert_are_not_called_damage(tmp_path):
     clip = write_clip(tmp_path / "clip", pictures(2), **{"x264-params": "colormatrix=YCgCo"})
 

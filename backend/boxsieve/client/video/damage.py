@@ -10,12 +10,10 @@ import av
 import av.logging
 from av.container import InputContainer
 
-# Below the level of an error, but pixels are lost.
-_LOST_PIXELS = re.compile("concealing|undecodable NALU|Error parsing NAL|corrupt|overread|EOI missing", re.IGNORECASE)
-# Errors in name only, which cameras, and cutting or joining without re-encoding, leave in sound clips.
-_HARMLESS = re.compile(
-    r"\bSEI\b|APP fields|mmco: unref short failure|reference frames .* exceeds max|^mpegts: Packet corrupt"
-)
+# Errors in name only, which cameras, and cutting or joining without re-encoding, leave in sound clips. The option
+# "explode" cannot replace the log: it stops at these too, and without it H.264 patches some frames and flags none.
+_HARMLESS = re.compile(r"\bSEI\b|APP fields|mmco: unref short failure|reference frames .* exceeds max")
+_CUT_JPEG = "EOI missing"  # only a warning, though the last pixels are invented
 _TRANSPORT_PACKET_BYTES = (188, 192, 204)
 
 Log = list[tuple[int, str, str]]  # each line's level, writer and text
@@ -41,8 +39,8 @@ def captured_log() -> Iterator[Log]:
 
 def first_complaint(lines: Log, only_from: str | None = None) -> str | None:
     for level, writer, text in lines:
-        is_bad = level <= av.logging.ERROR or (level <= av.logging.INFO and _LOST_PIXELS.search(text))
-        if is_bad and only_from in (None, writer) and not _HARMLESS.search(f"{writer}: {text}"):
+        is_bad = level <= av.logging.ERROR or text.startswith(_CUT_JPEG)
+        if is_bad and only_from in (None, writer) and not _HARMLESS.search(text):
             return text.strip()
     return None
 

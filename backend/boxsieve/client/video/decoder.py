@@ -11,11 +11,20 @@ from av.container import InputContainer
 from boxsieve.client.video.damage import DamageError, has_lost_packets, raising_on_damage
 from boxsieve.photos.limits import PhotoLimits
 
-_OPTIONS = {"err_detect": "crccheck+bitstream+buffer", "max_pixels": str(PhotoLimits().photo_pixels)}
 _USUAL_RATE = 25
 # Containers, by FFmpeg's names.
 _DECODING_ORDER_ONLY = ("avi", "h264", "hevc")  # they do not store when a reordered frame is shown
 _WITH_EVERY_FRAME_LISTED = ("mov", "avi")
+
+
+def checking_decoder(stream: av.VideoStream) -> av.VideoCodecContext:
+    """Return the stream's decoder, set to report the damage that it can find."""
+    decoder, checks = stream.codec_context, "crccheck+bitstream+buffer"
+    if decoder.name != "h264":  # which would then stop at what `damage` calls harmless
+        checks += "+explode"
+    decoder.options = {"err_detect": checks, "max_pixels": str(PhotoLimits().photo_pixels)}
+    decoder.thread_count = 1  # with more, damage is reported frames later, or not at all
+    return decoder
 
 
 class StrictDecoder:
@@ -26,9 +35,7 @@ class StrictDecoder:
         self._container = cast(InputContainer, stream.container)
         self._format = self._container.format.name.split(",")[0]
         self.period = 1 / Fraction(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
-        self._decoder = stream.codec_context
-        self._decoder.options = dict(_OPTIONS)
-        self._decoder.thread_count = 1  # with more, damage is reported frames later, or not at all
+        self._decoder = checking_decoder(stream)
         # FFmpeg's VP9 decoder makes a picture of almost any bytes. The reference decoder checks them, but PyAV's
         # build of it takes only 8 bits.
         is_checkable = self._decoder.name == "vp9" and self._decoder.profile == "Profile 0"
