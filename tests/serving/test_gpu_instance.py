@@ -13,6 +13,7 @@ import pytest
 from boxsieve.configs.config_text import parameter_text
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.stock_models import stock_configs
+from boxsieve.steps.instance_gpu import InstanceGpu
 from boxsieve.steps.step import Request
 from boxsieve.steps.totals import Totals
 from tests import emulator
@@ -22,7 +23,14 @@ from tests.serving.models import build_step
 from tests.serving.traffic import MODELS, expected_answer, random_request, separate_boxes
 
 GPU = 1
-NMS = stock_configs()["efficient_nms"]
+
+
+def before_another_step(model):
+    config = stock_configs()[model]
+    return config | {"parameters": config["parameters"] | {"ignore_request_parameters": True}}
+
+
+NMS = before_another_step("efficient_nms")
 
 
 class TritonTensor:
@@ -70,15 +78,26 @@ def test_a_batch_with_inputs_on_both_sides_gives_the_same_answers(model):
     tensors[2] |= {name: requests[2].tensors[name] for name in spilled}
 
     answers = step.execute([Request(each, request.parameters) for each, request in zip(tensors, requests, strict=True)])
-    for index, (answer, request) in enumerate(zip(answers, requests, strict=True)):
-        assert_same(answer if index == 1 else from_gpu(answer), expected_answer(request))
+    for answer, request in zip(answers, requests, strict=True):
+        assert all(isinstance(array, np.ndarray) for array in answer.values())
+        assert_same(answer, expected_answer(request))
     bulk = tensors[1].keys() - {"im_shape", "im_info", "num_rois", "valid_count"}
     assert (totals.engine_calls, totals.images, totals.host_inputs) == (2, 4, len(bulk) + len(spilled))
 
 
+def test_the_wanted_outputs_of_a_batch_come_back_in_one_fetch_and_one_wait(device):
+    step, wanted = build_step(stock_configs()["efficient_nms"], GPU), ["num_detections", "detection_boxes"]
+    requests = [Request(on_gpu(separate_boxes([0.9] * count)), {}, wanted) for count in (1, 2, 3)]
+    device.reset_counts()
+    with mock.patch.object(InstanceGpu, "fetch_all", autospec=True, side_effect=InstanceGpu.fetch_all) as fetch_all:
+        answers = step.execute(requests)
+    assert [answer["num_detections"].item() for answer in answers] == [1, 2, 3]
+    assert ([len(call.args[1]) for call in fetch_all.call_args_list], device.waits) == ([6], 1)
+
+
 def test_kernels_run_at_load_and_anchors_are_uploaded_once(device):
     device.reset_counts()
-    step = build_step(stock_configs()["generate_fpn_proposals"], GPU)
+    step = build_step(before_another_step("generate_fpn_proposals"), GPU)
     assert device.launches
     tensors = on_gpu(random_request("generate_fpn_proposals", np.random.default_rng(0)).tensors)
     device.reset_counts()
@@ -94,7 +113,7 @@ def test_a_count_beyond_the_tensor_is_refused_alone():
     refusal, answer = step.execute([Request(on_gpu(beyond), {}), Request(on_gpu(request.tensors), {})])
     assert isinstance(refusal, ValueError)
     assert "num_rois" in str(refusal)
-    assert_same(from_gpu(answer), expected_answer(request))
+    assert_same(answer, expected_answer(request))
 
 
 def test_a_full_gpu_fails_only_the_request_that_does_not_fit(device, monkeypatch):
@@ -128,17 +147,17 @@ def test_without_cupy_a_gpu_instance_warns_and_serves_host_inputs(monkeypatch):
     assert "FORCE_CPU_ONLY_INPUT_TENSORS" in str(failure)
 
 
-def test_gpu_outputs_go_to_triton_through_dlpack(monkeypatch):
+def test_outputs_for_another_step_go_to_triton_through_dlpack(monkeypatch):
     triton = mock.MagicMock()
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", triton)
     spec = importlib.util.find_spec("boxsieve.backend.instance")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
 
-    config = operator_config("yolo", "yolo_nms")
+    config = operator_config("yolo", "yolo_nms", ignore_request_parameters=True)
     config["parameters"] = {key: {"string_value": parameter_text(value)} for key, value in config["parameters"].items()}
     arguments = {"model_instance_kind": "GPU", "model_instance_device_id": str(GPU), "model_config": json.dumps(config)}
-    request = random_request("yolo_nms", np.random.default_rng(0))
+    request = random_request("yolo_nms", np.random.default_rng(0))._replace(parameters={})
     inputs = list(on_gpu(request.tensors).values())
     with contextlib.closing(
         module.Instance(arguments | {"model_name": "yolo", "model_repository": "yolo", "model_version": "1"})

@@ -243,41 +243,7 @@ def test_a_level_is_refused_under_its_served_name():
     assert answer.argument == "bbox_deltas_3"
 
 
-def wired(**tensors):
-    """Each value is the fused model's name for a step's tensor, and its config."""
-    return [{"name": name, "tensor": source, **each._asdict()} for name, (source, each) in tensors.items()]
-
-
-def test_only_a_finishing_step_may_read_what_another_writes_after_the_batch():
-    count, boxes, scores = KEPT["num_detections"], floats(3, 4), floats(3, 1)
-    parameters = {
-        "operator": "fused",
-        "steps": ["corners", "nms"],
-        "corners.operator": "corners",
-        "corners.inputs": wired(num_detections=("count", count), detection_boxes=("turned", floats(3, 5))),
-        "corners.outputs": wired(detection_boxes=("upright", boxes), detection_corners=("points", floats(3, 4, 2))),
-        "nms.operator": "efficient_nms",
-        "nms.max_output_boxes": 3,
-        "nms.inputs": wired(boxes=("upright", boxes), scores=("scores", scores)),
-        "nms.outputs": wired(detection_boxes=("kept", boxes)),
-    }
-    with pytest.raises(ConfigError, match="step 'nms': 'upright' is a finishing step's output"):
-        load(parameters, {"count": count, "turned": floats(3, 5), "scores": scores}, {"kept": boxes})
-
-
-def test_masks_may_not_be_traced_in_boxes_that_are_written_after_the_batch():
-    given = KEPT | {"prototypes": floats(2, 8, 8), "coefficients": floats(3, 2)}
-    traced = {name: (name, each) for name, each in given.items()} | {"detection_boxes": ("upright", floats(3, 4))}
-    parameters = {
-        "operator": "fused",
-        "steps": ["corners", "masks"],
-        "corners.operator": "corners",
-        "corners.inputs": wired(num_detections=traced["num_detections"], detection_boxes=("turned", floats(3, 5))),
-        "corners.outputs": wired(detection_boxes=("upright", floats(3, 4)), detection_corners=("x", floats(3, 4, 2))),
-        "masks.operator": "masks",
-        "masks.canvas_extent": [32, 32],
-        "masks.inputs": wired(**traced),
-        "masks.outputs": wired(detection_masks=("detection_masks", MASKS["detection_masks"])),
-    }
-    with pytest.raises(ConfigError, match="step 'masks': 'upright' is a finishing step's output"):
-        load(parameters, given | {"turned": floats(3, 5)}, MASKS)
+@pytest.mark.parametrize("operator", ["preprocess", "fused", "efficient_nms", *FINISHING])
+def test_a_step_needs_the_batch_axis(operator):
+    with pytest.raises(ConfigError, match="max_batch_size: expected at least 1"):
+        load({"operator": operator}, {}, {}, max_batch_size=0)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 from boxsieve.steps.model_config import ModelConfig
@@ -15,7 +15,7 @@ class Publisher:
     """Sends the growth of `totals` to Triton from a thread, since each update is a call to the server process."""
 
     def __init__(self, metric_family: Any, config: ModelConfig, totals: Totals) -> None:
-        self._totals, self._published = totals, Totals()
+        self._totals = totals
         self._families = {
             total.name: metric_family(
                 name=f"boxsieve_{total.name}{total.metadata['suffix']}",
@@ -26,7 +26,11 @@ class Publisher:
         }
         # Processes must not share a series: Triton frees it when the first one ends, and crashes on the next update.
         labels = {"model": config.name, "version": config.version, "process": str(os.getpid())}
-        self._metrics = {name: family.Metric(labels=labels) for name, family in self._families.items()}
+        self._published = _series(Totals())
+        self._metrics = {
+            (name, stage): self._families[name].Metric(labels=labels | {"stage": stage} if stage else labels)
+            for name, stage in self._published
+        }
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="boxsieve-metrics", daemon=True)
         self._thread.start()
@@ -43,8 +47,16 @@ class Publisher:
             self._publish()
 
     def _publish(self) -> None:
-        for name, metric in self._metrics.items():
-            total = getattr(self._totals, name)
-            if growth := total - getattr(self._published, name):
-                metric.increment(growth)
-                setattr(self._published, name, total)
+        for series, total in _series(self._totals).items():
+            if growth := total - self._published[series]:
+                self._metrics[series].increment(growth)
+                self._published[series] = total
+
+
+def _series(totals: Totals) -> dict[tuple[str, str], float]:
+    """Return each value by its total's name and its stage, which is empty for most."""
+    return {
+        (name, stage): value
+        for name, total in asdict(totals).items()
+        for stage, value in (total if isinstance(total, dict) else {"": total}).items()
+    }

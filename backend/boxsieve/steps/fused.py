@@ -1,19 +1,19 @@
 """Several steps in one model. Tensors pass between them where they lie, and only the outputs come to the host."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from boxsieve.core.engine import Array
 from boxsieve.core.errors import ConfigError, RefusalError
-from boxsieve.steps.finish.base import FinishingStep
 from boxsieve.steps.model_config import ModelConfig, TensorConfig, tensor_configs
-from boxsieve.steps.step import Answer, Request, Resources, Step, in_order
+from boxsieve.steps.registry import build_step
+from boxsieve.steps.step import Answer, BuiltStep, HostStep, Request, Resources, in_order
 
 
 class _WiredStep(NamedTuple):
     """The maps go from the step's own names to the model's."""
 
-    step: Step
+    built: BuiltStep
     input_map: Mapping[str, str]
     output_map: Mapping[str, str]
     still_needed: frozenset[str] = frozenset()  # by later steps, or as outputs
@@ -25,11 +25,9 @@ class FusedStep:
     Its `inputs` and `outputs` list its tensors as a config does. Each entry's `tensor` is the model's name for it.
     """
 
-    def __init__(
-        self, config: ModelConfig, resources: Resources, build_step: Callable[[ModelConfig, Resources], Step]
-    ) -> None:
-        self._gpu, self._output_names = resources.gpu, tuple(config.outputs)
-        known, steps, written_late = dict(config.inputs), [], set[str]()
+    def __init__(self, config: ModelConfig, resources: Resources) -> None:
+        self._runner, self._output_names = resources.runner, tuple(config.outputs)
+        known, steps = dict(config.inputs), []
         for name in config.parameter("steps", tuple[str, ...]):
             (inputs, input_map), (outputs, output_map) = (
                 _tensors(config, f"{name}.{x}") for x in ("inputs", "outputs")
@@ -38,18 +36,10 @@ class FusedStep:
                 _check_source(f"input '{key}' of step '{name}'", inputs[key], source, known)
             known |= {target: outputs[key] for key, target in output_map.items()}
             try:
-                step = build_step(config.of_step(name, inputs, outputs), resources)
+                built = build_step(config.of_step(name, inputs, outputs), resources)
             except (ConfigError, RefusalError) as error:
                 raise ConfigError(f"step '{name}': {error}") from error
-            read_at_once = step.reads_at_once if isinstance(step, FinishingStep) else input_map
-            if unwritten := written_late.intersection(input_map[key] for key in read_at_once):
-                raise ConfigError(
-                    f"step '{name}': '{min(unwritten)}' is a finishing step's output, which is written only once the "
-                    "other steps have run: join the two in an ensemble"
-                )
-            if isinstance(step, FinishingStep):
-                written_late.update(output_map.values())
-            steps.append(_WiredStep(step, input_map, output_map))
+            steps.append(_WiredStep(built, input_map, output_map))
         for name, output in config.outputs.items():
             _check_source(f"output '{name}'", output, name, known)
         self._steps = [
@@ -63,7 +53,7 @@ class FusedStep:
         for wired in self._steps:
             self._advance(wired, requests, alive, answers)
         for index, tensors in alive.items():
-            answers[index] = {x: self._to_host(tensors[x]) for x in self._output_names if requests[index].wants(x)}
+            answers[index] = {x: tensors[x] for x in self._output_names if requests[index].wants(x)}
         return in_order(answers)
 
     def _advance(
@@ -78,16 +68,20 @@ class FusedStep:
             requests[index].with_tensors({key: tensors[source] for key, source in wired.input_map.items()})
             for index, tensors in alive.items()
         ]
-        for index, answer in zip(list(alive), wired.step.execute(batch), strict=True):
+        # The outputs so far share a host step's wait, so that the batch needs no other at its end.
+        on_host = isinstance(wired.built.step, HostStep)
+        finished = [
+            {x: tensors[x] for x in self._output_names if on_host and x in tensors and requests[index].wants(x)}
+            for index, tensors in alive.items()
+        ]
+        answers = self._runner.run(wired.built, batch, finished)
+        for index, answer, fetched in zip(list(alive), answers, finished, strict=True):
             tensors = alive.pop(index)
             if isinstance(answer, Exception):
                 failed[index] = answer
             else:
-                tensors = {**tensors, **{target: answer[key] for key, target in wired.output_map.items()}}
+                tensors = {**tensors, **fetched, **{target: answer[key] for key, target in wired.output_map.items()}}
                 alive[index] = {name: array for name, array in tensors.items() if name in wired.still_needed}
-
-    def _to_host(self, array: Array) -> Array:
-        return array if self._gpu is None else self._gpu.fetch(array)
 
 
 def _tensors(config: ModelConfig, parameter: str) -> tuple[dict[str, TensorConfig], dict[str, str]]:

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -55,6 +56,17 @@ class InstanceGpu:
         if isinstance(packed, np.ndarray):
             return packed
         return self.device.fetch(packed.address, _size(packed)).view(packed.dtype).reshape(packed.shape)
+
+    def fetch_all(self, arrays: Sequence[Array]) -> list[np.ndarray]:
+        return [self.fetch(array) for array in arrays]
+
+    def mark(self) -> object:
+        """Return this moment. It is on the host's clock, so the time that the GPU lags behind is not in it."""
+        return time.perf_counter()
+
+    def seconds_between(self, start: object, end: object) -> float:
+        """Call this after a wait."""
+        return cast(float, end) - cast(float, start)
 
 
 def assigned_gpu(config: ModelConfig, warn: Callable[[str], None]) -> InstanceGpu | None:

@@ -1,18 +1,21 @@
-"""A model instance's work: the step that its config names, and one wait for the GPU in each batch."""
+"""A model instance's work: the step that its config names, and the end of each batch."""
 
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from boxsieve.core.engine import Array
 from boxsieve.steps.instance_gpu import assigned_gpu
 from boxsieve.steps.model_config import ModelConfig
-from boxsieve.steps.step import Answer, Request, Resources, Step
+from boxsieve.steps.registry import build_step
+from boxsieve.steps.step import Answer, Request, Resources, Runner
 from boxsieve.steps.totals import Totals
 from boxsieve.tensorrt import runtime
 from boxsieve.tensorrt.loaded_plan import LoadedPlan
 
 
 class Model:
+    """Final outputs leave as host arrays: Triton would copy each GPU tensor alone, and wait for each."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -20,77 +23,27 @@ class Model:
         warn: Callable[[str], None],
         load_plan: Callable[[Path], LoadedPlan] = runtime.load_plan,
     ) -> None:
-        self._totals, self._gpu = totals, assigned_gpu(config, warn)
-        self._step = build_step(config, Resources(totals, self._gpu, load_plan))
-        self._wait()  # for the steps' trial runs
+        gpu = assigned_gpu(config, warn)
+        self._runner = Runner(totals, gpu)
+        self._step = build_step(config, Resources(totals, gpu, load_plan, self._runner))
+        self._fetches_outputs = gpu is not None and not _feeds_another_step(config)
+        self._runner.wait()
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         """Answer one batch, in order. On return the GPU has finished with the inputs, and the outputs are whole."""
+        leaving: list[dict[str, Array]] = []
         try:
-            answers = self._step.execute(requests)
+            answers = self._runner.run(self._step, requests)
+            for index, (request, answer) in enumerate(zip(requests, answers, strict=True)):
+                if self._fetches_outputs and not isinstance(answer, Exception):
+                    answers[index] = wanted = {name: array for name, array in answer.items() if request.wants(name)}
+                    leaving.append(wanted)
         finally:
-            self._totals.engine_seconds += self._wait()
-        for index, request in enumerate(requests):
-            for action in request.deferred:
-                try:
-                    action()
-                except Exception as error:
-                    answers[index] = error
-        return answers
-
-    def _wait(self) -> float:
-        if self._gpu is None:
-            return 0
-        started = time.perf_counter()
-        self._gpu.device.synchronize()
-        return time.perf_counter() - started
+            self._runner.wait(leaving)
+        return [request.run_deferred() or answer for request, answer in zip(requests, answers, strict=True)]
 
 
-def build_step(config: ModelConfig, resources: Resources) -> Step:
-    step = _step_class(config)(config, resources)
-    config.reject_unread_parameters()
-    return step
-
-
-def _step_class(config: ModelConfig) -> Callable[[ModelConfig, Resources], Step]:
-    """Each kind is imported on demand, so that an operator needs neither Pillow nor ONNX Runtime."""
-    match config.parameter("operator", str):
-        case "preprocess":
-            from boxsieve.steps.preprocess import PreprocessStep
-
-            return PreprocessStep
-        case "onnx":
-            from boxsieve.steps.onnx_step import OnnxStep
-
-            return OnnxStep
-        case "tensorrt":
-            from boxsieve.steps.plan_step import PlanStep
-
-            return PlanStep
-        case "keypoints":
-            from boxsieve.steps.finish.keypoints import KeypointsStep
-
-            return KeypointsStep
-        case "corners":
-            from boxsieve.steps.finish.corners import CornersStep
-
-            return CornersStep
-        case "masks":
-            from boxsieve.steps.finish.masks import MasksStep
-
-            return MasksStep
-        case "pasted_masks":
-            from boxsieve.steps.finish.pasted_masks import PastedMasksStep
-
-            return PastedMasksStep
-        case "heatmap_keypoints":
-            from boxsieve.steps.finish.heatmap_keypoints import HeatmapKeypointsStep
-
-            return HeatmapKeypointsStep
-        case "fused":
-            from boxsieve.steps.fused import FusedStep
-
-            return lambda config, resources: FusedStep(config, resources, build_step)
-    from boxsieve.steps.operator_step import BatchedOperatorStep
-
-    return BatchedOperatorStep
+def _feeds_another_step(config: ModelConfig) -> bool:
+    """An operator that leaves a request's parameters alone leaves them to a later step, as proposals do."""
+    is_before_an_operator = config.parameter("operator", str) in ("preprocess", "tensorrt")
+    return is_before_an_operator or config.parameter("ignore_request_parameters", bool, False)

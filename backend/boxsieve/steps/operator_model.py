@@ -41,10 +41,6 @@ class _LimitedOperator(Operator[Any]):
 class OperatorModel:
     def __init__(self, config: ModelConfig) -> None:
         name = config.parameter("operator", str)
-        if name not in SERVED:
-            finishing = "keypoints", "heatmap_keypoints", "corners", "masks", "pasted_masks"
-            known = ", ".join(["preprocess", "onnx", "tensorrt", *finishing, "fused", *SERVED])
-            raise ConfigError(f"parameter 'operator': expected {known}; got {name!r}")
         self._config, self._operator, self._served = config, configured(OPERATORS[name], config), SERVED[name]
         self._limits, self.limit_seconds = read_limits(config, OperatorLimits), read_seconds(config)
         self._limited = _LimitedOperator(self._operator, self._limits)
@@ -191,8 +187,6 @@ class OperatorModel:
 
     def _check_inputs(self) -> None:
         declared = self._config.inputs
-        if self._config.max_batch_size < 1:
-            raise ConfigError("max_batch_size: expected at least 1, since every tensor is batch-first")
         _check_names("input", declared, self._inputs)
         for tensor in self._inputs:
             if not tensor.optional and (tensor.name not in declared or declared[tensor.name].optional):

@@ -3,9 +3,8 @@
 import numpy as np
 
 from boxsieve.core.errors import BadValueError
-from boxsieve.steps.finish.base import TRANSFORM, Arrays, FinishingStep
+from boxsieve.steps.finish.base import TRANSFORM, Arrays, FinishingStep, Patterns
 from boxsieve.steps.finish.keypoints import KEYPOINTS
-from boxsieve.steps.finish.shapes import Patterns
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.step import Resources
 

@@ -5,8 +5,7 @@ from typing import Literal
 import numpy as np
 
 from boxsieve.core.errors import BadValueError
-from boxsieve.steps.finish.base import FLOATS, SIZE, TRANSFORM, Arrays, FinishingStep, expect_type
-from boxsieve.steps.finish.shapes import Patterns
+from boxsieve.steps.finish.base import FLOATS, SIZE, TRANSFORM, Arrays, FinishingStep, Patterns, expect_type
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.step import Resources
 from boxsieve.steps.tensors import INT32

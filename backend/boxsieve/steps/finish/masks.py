@@ -1,7 +1,6 @@
 """Kept detections' masks from prototypes and coefficients, as run lengths at the photo's size."""
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -15,10 +14,8 @@ from boxsieve.steps.finish.base import (
     TRANSFORM,
     Arrays,
     FinishingStep,
-    count_of,
     expect_positive,
     expect_type,
-    of_image,
 )
 from boxsieve.steps.finish.mask_edges import CpuTracer, GpuTrace
 from boxsieve.steps.finish.mask_taps import photo_taps
@@ -38,13 +35,12 @@ _SHAPES: dict[str, tuple[int | str, ...]] = {
     SIZE: (2,),
 }
 _LONGEST_SIDE, _MOST_PIXELS = 2**20, 2**32 - 1  # the taps grow with a side, and COCO's runs have 32 bits
+_TRACES = "traces"  # a `GpuTrace` for each image, in place of the prototypes
 _PADDING = {"detection_indices": -1}
 
 
 class MasksStep(FinishingStep):
     """Masks are traced where the prototypes lie. Any other output is the input of its name, after `drop_empty`."""
-
-    reads_at_once = (*_TRACED, SIZE, TRANSFORM)
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
         passed_on = {name: ("M", *_free(name, each.dims[1:])) for name, each in config.outputs.items() if name != MASKS}
@@ -60,38 +56,34 @@ class MasksStep(FinishingStep):
         self._drops_empty = config.parameter("drop_empty", bool, False)
         self._limits, self._tracer = read_limits(config, MaskLimits), CpuTracer()
 
-    def finish(self, count: int, tensors: Arrays, outputs: Arrays) -> None:
-        arrays = tensors[PROTOTYPES], tensors[COEFFICIENTS][:count], tensors[BOXES][:count]
-        taps = self._taps(tensors[SIZE], tensors[TRANSFORM], tensors[PROTOTYPES].shape)
-        self._write(self._tracer.edges(arrays, taps, self._limits.check_runs), tensors, outputs)
-
-    def _queue(self, request: Request) -> Arrays:
+    def before_wait(self, request: Request) -> Mapping[str, Array]:
         gpu, given = self._gpu, request.tensors
         if missing := {SIZE, TRANSFORM} - given.keys():
             raise BadValueError(min(missing), "expected this input, since masks have a photo's size")
-        if gpu is None or isinstance(given[PROTOTYPES], np.ndarray):
-            _check_traced(*(gpu.packed(given[name]) if gpu else given[name] for name in _TRACED))
-            return super()._queue(request)
-        arrays = [gpu.packed(given[name]) for name in _TRACED]
+        arrays = [gpu.packed(given[name]) if gpu else given[name] for name in _TRACED]
         _check_traced(*arrays)
+        if gpu is None or isinstance(given[PROTOTYPES], np.ndarray):
+            return given
         sizes, transforms = (  # a pipeline leaves these on the host, so this does not wait
             x if isinstance(x, np.ndarray) else gpu.space.to_numpy(gpu.space.adopt(gpu.local(x)))
             for x in (given[SIZE], given[TRANSFORM])
         )
-        tensors = {
-            **self._on_host({name: given[name] for name in {COUNT, BOXES, *self._outputs} - {MASKS}}),
-            SIZE: sizes,
-        }
-        self._check_shapes({**tensors, TRANSFORM: transforms, **dict(zip(_TRACED, arrays, strict=True))})
-        outputs = self._empty_outputs(tensors)
-        for image, geometry in enumerate(zip(sizes, transforms, strict=True)):
-            trace = GpuTrace(gpu, arrays, image, self._taps(*geometry, arrays[0].shape))
-            request.deferred.append(functools.partial(self._finish_trace, trace, image, tensors, outputs))
-        return outputs
+        self._check_shapes({TRANSFORM: transforms, SIZE: sizes, **dict(zip(_TRACED, arrays, strict=True))})
+        traces = [
+            GpuTrace(gpu, arrays, image, self._taps(*geometry, arrays[0].shape))
+            for image, geometry in enumerate(zip(sizes, transforms, strict=True))
+        ]
+        passed_on = {name: given[name] for name in given if name in (COUNT, BOXES, *self._outputs)}
+        return {**passed_on, SIZE: sizes, _TRACES: np.array(traces, object)}
 
-    def _finish_trace(self, trace: GpuTrace, image: int, tensors: Arrays, outputs: Arrays) -> None:
-        edges = trace.edges(count_of(tensors, image), self._limits.check_runs)
-        self._write(edges, of_image(tensors, image), of_image(outputs, image))
+    def finish(self, count: int, tensors: Mapping[str, Array], outputs: Arrays) -> None:
+        if _TRACES in tensors:
+            edges = tensors[_TRACES].edges(count, self._limits.check_runs)
+        else:
+            arrays = tensors[PROTOTYPES], tensors[COEFFICIENTS][:count], tensors[BOXES][:count]
+            taps = self._taps(tensors[SIZE], tensors[TRANSFORM], tensors[PROTOTYPES].shape)
+            edges = self._tracer.edges(arrays, taps, self._limits.check_runs)
+        self._write(edges, tensors, outputs)
 
     def _taps(self, size: np.ndarray, transform: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
         (height, width), (scale, offset) = photo_size(size), np.split(transform.astype(float), 2)
