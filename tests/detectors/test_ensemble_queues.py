@@ -21,6 +21,7 @@ from boxsieve.launcher import cuda_pool
 from boxsieve.launcher.cuda_pool import DEFAULT_CUDA_POOL_MB, cuda_pool_mb_for
 from boxsieve.launcher.repositories import Repositories
 from boxsieve.launcher.server import Server
+from boxsieve.launcher.snapshot import tuned
 from tests.deploy.commands import parse
 from tests.detectors.repositories import FOR_TENSORRT, ROOT, export, read_configs, run
 from tests.serving.live import PATIENCE, Client, wait_for
@@ -186,6 +187,27 @@ def test_triton_gets_that_pool_unless_one_is_given(declaring, monkeypatch, flags
     given = parse(["boxsieve", "serve", *(f"--cuda-pool-mb={each}" for each in flags)]).cuda_pool_mb
     with Server([declaring], cuda_pool_mb=given, triton_arguments=["--model-control-mode=explicit"]) as server:
         assert f"--cuda-memory-pool-byte-size=0:{pool_mb * MB}\0" in Path(f"/proc/{server.pid}/cmdline").read_text()
+
+
+@pytest.mark.parametrize(
+    ("cards", "expected"),
+    [(1, [[], [], [], []]), (2, [[0], [0], [1], [1]]), (4, [[0], [0], [1], [1]])],
+)
+def test_with_several_gpus_an_ensembles_steps_share_one(tmp_path, monkeypatch, caplog, cards, expected):
+    monkeypatch.setattr(cuda_pool, "gpu_sizes_mb", lambda: [80_000] * cards)
+    configs = [step("fused", result=1)]
+    for name in ("a", "b", "placed"):
+        wiring = [(f"{name}1", [], ["maps"]), (f"{name}2", ["maps"], ["result"])]
+        configs += [ensemble(name, *wiring), ensemble(f"{name}_tensor", wiring[1])]
+        configs += [step(f"{name}1", maps=1), step(f"{name}2", None, result=1)]
+    configs[-1]["instance_group"] = [{"count": 1, "gpus": [1]}]
+
+    shown = tuned({config["name"]: write_model(tmp_path, config) for config in fit_cuda_pool(configs)})
+
+    changed = {name: list(model.config.instance_group[0].gpus) for name, model in shown.items() if model.config}
+    assert [changed.pop(name, []) for name in ("a1", "a2", "b1", "b2")] == expected
+    assert not changed
+    assert ("To use all 4" in caplog.text) is (cards == 4)
 
 
 def test_a_share_that_is_no_number_is_named(tmp_path):

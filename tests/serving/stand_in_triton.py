@@ -42,6 +42,8 @@ class Handler(BaseHTTPRequestHandler):
 if __name__ == "__main__":
     if "--help" in sys.argv:
         sys.exit(USAGE)
+    if f"--model-repository={os.devnull}" in sys.argv:
+        sys.exit(f"| server_version | {os.environ['STAND_IN_VERSION']} |")
     print(*sys.argv[1:], sep="\n", flush=True)
     options = dict(word.split("=", 1) for word in sys.argv[1:])
     others = [socket.create_server(("127.0.0.1", int(options[f"--{each}-port"]))) for each in ("grpc", "metrics")]

@@ -1,6 +1,7 @@
 """What changed in Triton after the embedded 2.51, against a stand-in executable, and that 2.51 is none the worse."""
 
 import base64
+import contextlib
 import os
 import shlex
 import subprocess
@@ -12,12 +13,14 @@ import pytest
 from boxsieve.configs.config_text import write_model
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.launcher import server as launcher
+from boxsieve.launcher import supervisor
+from boxsieve.launcher.access import check_is_safe_to_expose
+from boxsieve.launcher.installation import set_up_triton
 from boxsieve.launcher.probes import broken_models
 from boxsieve.launcher.server import Server
 from boxsieve.photos.limits import PhotoLimits
 from boxsieve.steps.limits import OperatorLimits
-from tests.serving.live import PATIENCE
+from tests.serving.live import PATIENCE, wait_for
 from tests.serving.test_server import FREE_PORTS, SERVE
 
 
@@ -47,6 +50,14 @@ def test_http_admits_all_that_the_limits_of_one_image_do(state):
     assert admitted > 4 * (limits.scores + 4 * limits.boxes)
 
 
+@pytest.mark.parametrize(("version", "is_safe"), [("2.59.0", False), ("2.59.1", True), ("2.100.0", True), ("", False)])
+def test_only_a_triton_from_25_07_on_may_leave_loopback_unasked(state, monkeypatch, version, is_safe):
+    monkeypatch.setenv("STAND_IN_VERSION", version)
+    refusal = pytest.raises(BoxsieveError, match=f"Triton {version or 'of an unknown version'} may not listen")
+    with contextlib.nullcontext() if is_safe else refusal:
+        check_is_safe_to_expose(set_up_triton(state / "backends"), "0.0.0.0", [])
+
+
 def test_the_users_own_http_limit_wins(state):
     with Server([state], triton_arguments=["--http-max-input-size=1000"]) as server:
         assert options_of(server)["--http-max-input-size"] == "1000"
@@ -61,13 +72,13 @@ def test_clients_get_shared_memory_only_on_request(state, capfd, flags, is_allow
     assert ("--allow-client-shm=true" in capfd.readouterr().err.splitlines()) is is_allowed
 
 
-def test_a_model_whose_process_was_collected_ends_the_server(state, monkeypatch):
-    monkeypatch.setattr(launcher, "_WATCH_SECONDS", 0.01)
+def test_a_model_whose_process_was_collected_is_started_again(state, monkeypatch):
+    monkeypatch.setattr(supervisor, "_WATCH_SECONDS", 0.01)
     with Server([state]) as server:
         assert broken_models(server.http_url) == set()
         (state / "dead").touch()
-        with pytest.raises(BoxsieveError, match=r"\Anms is no longer ready"):
-            server.wait()
+        wait_for(lambda: "ready again" in server.log())
+        assert "The process of nms has ended" in server.log()
 
 
 @pytest.mark.parametrize("event", ["unloaded", "restricted"])

@@ -21,12 +21,13 @@ from boxsieve.launcher import supervisor
 from boxsieve.launcher.probes import children, is_handling_a_crash
 from boxsieve.launcher.server import Server
 from boxsieve.launcher.triton_process import TritonCommand
-from tests.serving.live import PATIENCE, Client, processes, regions, wait_for
+from tests.serving.live import PATIENCE, Client, model_processes, processes, regions, wait_for
 from tests.serving.test_server import FREE_PORTS, SERVE, assert_nothing_is_left, launch
 from tests.serving.traffic import separate_boxes
 
 BOXES = separate_boxes([0.9] * 50)
 READY_AGAIN = "Triton is ready again"
+POLLING = ["--model-control-mode=poll", "--repository-poll-secs=3600"]  # each start then sees what was added
 
 
 @pytest.fixture
@@ -66,6 +67,18 @@ def test_a_crash_from_expired_deadlines_is_survived_with_nobody_in_wait(one_mode
         assert regions(server) != old_regions
 
 
+def test_a_killed_model_process_is_started_again(one_model, monkeypatch):
+    monkeypatch.setattr(supervisor, "_WATCH_SECONDS", 0.1)
+    with Server([one_model]) as server:
+        first, (model,) = server.pid, model_processes(server, "nms")
+        os.kill(model, signal.SIGKILL)
+        wait_for(lambda: READY_AGAIN in server.log())
+        assert_it_answers(server.grpc_url)
+        assert f"process ({model}) ended with 'Killed'" in server.log()
+        assert not processes(first)
+        assert len(regions(server)) == 1
+
+
 @pytest.mark.parametrize("crash", [signal.SIGSEGV, signal.SIGABRT])
 def test_a_triton_that_hangs_in_its_crash_handler_is_killed_and_started_again(crash, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_WATCH_SECONDS", 0.02)
@@ -75,7 +88,7 @@ def test_a_triton_that_hangs_in_its_crash_handler_is_killed_and_started_again(cr
     )
     log = tmp_path / "log"
     launch = TritonCommand([sys.executable, "-c", program], os.environ, None, "unused", log, False)
-    running = supervisor.Supervisor(launch, lambda _: None)
+    running = supervisor.Supervisor(launch, lambda _: None, "127.0.0.1:0")
     running.start()
     try:
         running.ready.result()
@@ -123,7 +136,7 @@ def test_only_five_failed_starts_in_a_row_end_the_server(tmp_path, monkeypatch):
                 broken.rmdir()
 
     monkeypatch.setattr(supervisor.Supervisor, "_log", mend_after_four)
-    with Server([tmp_path]) as server:
+    with Server([tmp_path], triton_arguments=POLLING) as server:
         broken.mkdir()
         os.kill(server.pid, signal.SIGKILL)
         wait_for(lambda: READY_AGAIN in server.log())
@@ -142,7 +155,7 @@ def test_a_triton_that_is_told_to_stop_stays_stopped(tmp_path):
 
 
 def test_leaving_the_block_during_a_restart_leaves_nothing(tmp_path):
-    with Server([tmp_path]) as server:
+    with Server([tmp_path], triton_arguments=POLLING) as server:
         version = write_model(tmp_path, {"name": "slow", "backend": "python"}) / "1"
         (version / "model.py").write_text(f"import time; time.sleep({2 * PATIENCE})")
         first = server.pid

@@ -99,16 +99,6 @@ def test_triton_stops_when_its_launcher_is_killed(one_model, tmp_path_factory, m
     assert not launched.shared_memory()
 
 
-def test_a_killed_model_ends_the_server_so_that_a_supervisor_restarts_it(one_model, capfd):
-    with launch([*SERVE, one_model, *FREE_PORTS, "--triton-args=--exit-timeout-secs=1"]) as launched:
-        launched.addresses()
-        model, *_ = processes(launched.triton).keys() - {launched.triton}
-        os.kill(model, signal.SIGKILL)
-        assert launched.process.wait(PATIENCE) == 1
-    assert f"boxsieve: a model's process ({model}) ended with 'Killed'" in capfd.readouterr().err
-    assert_nothing_is_left(launched)
-
-
 @pytest.mark.parametrize("model", ["gated", "chain"])
 def test_sigterm_answers_the_requests_in_flight(one_model, model):
     config = operator_config("gated", "efficient_nms", {"max_output_boxes": 2}, max_batch_size=32)

@@ -37,14 +37,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--client-shared-memory",
         action="store_true",
-        help="let clients pass tensors in shared memory, which Tritons before 26.04 always do",
+        help="let clients pass tensors in shared memory; any client can then read and write the regions in /dev/shm",
+    )
+    parser.add_argument(
+        "--trusted-network",
+        action="store_true",
+        help="let a Triton older than 25.07, such as the embedded one, listen beyond loopback despite its public flaws",
     )
     parser.add_argument(
         "--triton-args",
         type=shlex.split,
         default=[],
         metavar="ARGS",
-        help="more options for tritonserver, as in --triton-args='--log-verbose=1 --model-control-mode=poll'",
+        help="more options for tritonserver, as in --triton-args='--log-verbose=1'",
     )
 
 
@@ -66,6 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         metrics_port=arguments.metrics_port,
         cuda_pool_mb=arguments.cuda_pool_mb,
         client_shared_memory=arguments.client_shared_memory,
+        trusted_network=arguments.trusted_network,
         show_log=True,
         triton_arguments=arguments.triton_args,
     ) as server:

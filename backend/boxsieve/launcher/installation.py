@@ -41,11 +41,25 @@ def set_up_triton(backends: Path) -> Installation:
 
 def accepted_options(installation: Installation) -> set[str]:
     """Return the options that this tritonserver lists, such as "--http-port". It refuses to start with any other."""
-    command = [str(installation.executable), "--help"]  # which exits with status 1
-    usage = subprocess.run(
+    return set(re.findall(r"^ *(--[\w-]+)", _output_of(installation, "--help"), re.MULTILINE))
+
+
+def version_of(installation: Installation) -> tuple[int, ...]:
+    """Return such as (2, 51, 0), or () if it does not say.
+
+    There is no option for it. But with no repository, Triton logs its settings and exits before it opens a port.
+    """
+    log = _output_of(installation, f"--model-repository={os.devnull}", "--pinned-memory-pool-byte-size=0")
+    found = re.search(r"server_version +\| (\d+)\.(\d+)\.(\d+)", log)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _output_of(installation: Installation, *arguments: str) -> str:
+    command = [str(installation.executable), *arguments]
+    ended = subprocess.run(
         command, env=installation.environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
     )
-    return set(re.findall(r"^ *(--[\w-]+)", (usage.stdout + usage.stderr).decode(errors="replace"), re.MULTILINE))
+    return (ended.stdout + ended.stderr).decode(errors="replace")
 
 
 def _add_backend(folder: Path) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -16,15 +15,16 @@ from typing import NoReturn, Self
 
 from boxsieve.core import shared_memory
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.launcher.access import check_is_safe_to_expose, closing_arguments, is_on, values_of
 from boxsieve.launcher.cuda_pool import cuda_pool_mb_for
 from boxsieve.launcher.installation import Installation, accepted_options, set_up_triton
-from boxsieve.launcher.model_checks import check_python_models, check_scratch
-from boxsieve.launcher.probes import broken_models, children, wait_until_idle
+from boxsieve.launcher.probes import wait_until_idle
 from boxsieve.launcher.readiness import wait_until_ready
-from boxsieve.launcher.repositories import Repositories
+from boxsieve.launcher.repositories import Repositories, by_name, check_python_models, check_scratch, mentions
 from boxsieve.launcher.shipped import OPERATOR_MODELS
+from boxsieve.launcher.snapshot import Snapshot, tuned
 from boxsieve.launcher.supervisor import Supervisor
-from boxsieve.launcher.triton_process import TritonCommand, TritonProcess, ending
+from boxsieve.launcher.triton_process import TritonCommand, TritonProcess
 
 LOOPBACK = "127.0.0.1"
 # Triton's own 64 MiB, since 25.06, is less than a request with the largest photo. This holds that photo in base64, or
@@ -32,19 +32,20 @@ LOOPBACK = "127.0.0.1"
 _HTTP_INPUT_BYTES = 256 << 20
 _IDLE_WAIT_SECONDS = 20
 _DRAIN_SECONDS = 30
-_WATCH_SECONDS = 2
 
 
 class Server:
     """Triton with the boxsieve backend. It is ready inside the `with` block, and gone after it.
 
-    If Triton crashes, it is started again on the same ports, whether or not anyone is in `wait`.
+    If Triton crashes or a model's process is killed, it is started again on the same ports, whether or not anyone is
+    in `wait`.
 
     Without `repositories` it serves the operator models. With `models` it loads only those, and the steps of those
     that are ensembles. A port of 0 is a free one. `grpc_url` and `http_url` are "host:port", as tritonclient takes
     them, and `metrics_url` is a whole URL. Triton's log goes to this process's standard error with `show_log`, and
-    otherwise to `log()`. Clients need `client_shared_memory` to pass tensors in shared memory to Triton 26.04 or
-    later. Earlier ones always let them. Without `cuda_pool_mb`, the pool is sized for the models that are served.
+    otherwise to `log()`. Clients need `client_shared_memory` to pass tensors in shared memory. A Triton older than
+    25.07 listens beyond loopback only with `trusted_network`. Without `cuda_pool_mb`, the pool is sized for the models
+    that are served.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Server:
         metrics_port: int = 0,
         cuda_pool_mb: int | None = None,
         client_shared_memory: bool = False,
+        trusted_network: bool = False,
         show_log: bool = False,
         triton_arguments: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
@@ -70,6 +72,7 @@ class Server:
         self._ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
         self._cuda_pool_mb = cuda_pool_mb
         self._client_shared_memory = client_shared_memory
+        self._trusted_network = trusted_network
         self._show_log = show_log
         self._triton_arguments = triton_arguments
         self._environment = environment or {}
@@ -100,7 +103,7 @@ class Server:
             self._reserve_ports(cleanup)
             self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="boxsieve_")))
             check_scratch(self._scratch)
-            self._supervisor = Supervisor(self._launch(), self._wait_until_ready)
+            self._supervisor = Supervisor(self._launch(), self._wait_until_ready, self.http_url)
             cleanup.callback(self._supervisor.stop, self._drain)
             self._supervisor.start()
             try:
@@ -118,25 +121,9 @@ class Server:
     def wait(self) -> int:
         """Block until Triton exits by itself, and return its status.
 
-        A crash does not count, unless five starts in a row then fail, which raises. So does a model's process that is
-        killed, since Triton never replaces it and fails its requests from then on. Before 26.04 such a process stays a
-        zombie. Later Tritons collect it, and its model is no longer ready.
+        A crash does not count, unless five starts in a row then fail, which raises.
         """
-        killed_before, broken_before = dict[int, int](), set[str]()
-        while True:
-            with contextlib.suppress(TimeoutError):
-                return self._supervisor.status.result(_WATCH_SECONDS)
-            if self._triton.is_loading:
-                killed_before, broken_before = {}, set()
-                continue
-            # Each must show twice: what Triton itself kills or unloads is soon gone.
-            killed = {pid: status for pid, (_, status) in children(self.pid).items() if status and status < 0}
-            for pid in killed.keys() & killed_before.keys():
-                raise BoxsieveError(f"a model's process ({pid}) {ending(killed[pid])}: is memory short?")
-            broken = broken_models(self.http_url)
-            if names := ", ".join(sorted(broken & broken_before)):
-                raise BoxsieveError(f"{names} is no longer ready, as when its process has ended: is memory short?")
-            killed_before, broken_before = killed, broken
+        return self._supervisor.status.result()
 
     def log(self) -> str:
         return (self._scratch / "log").read_text(errors="replace")
@@ -172,8 +159,11 @@ class Server:
     def _launch(self) -> TritonCommand:
         executable, environment = set_up_triton(self._scratch / "backends")
         environment |= self._environment
-        newer = self._newer_arguments(accepted_options(Installation(executable, environment)))
-        if not re.search("--model-control-mode[= ]explicit", " ".join(self._triton_arguments)):  # else not all load
+        installation = Installation(executable, environment)
+        if not self._trusted_network:
+            check_is_safe_to_expose(installation, self._host, self._triton_arguments)
+        newer = self._newer_arguments(accepted_options(installation))
+        if self._given("--model-control-mode") != "explicit":  # else not all load
             check_python_models(self._repositories.models, self._scratch / "backends")
         return TritonCommand(
             command=[str(executable), *self._arguments(), *newer, *self._triton_arguments],  # the last one counts
@@ -195,12 +185,26 @@ class Server:
             # By default a GPU's plan instances share a thread. The batcher then sees one instance, and can stall.
             "--backend-config=tensorrt,execution-policy=BLOCKING",
         ]
-        arguments += [f"--model-repository={folder}" for folder in self._repositories.link_into(self._scratch)]
+        arguments += closing_arguments(self._triton_arguments, self._client_shared_memory)
+        arguments += [f"--model-repository={folder}" for folder in self._shown_folders()]
         for service, port in self._ports.items():
             arguments += [f"--{service}-address={self._listening_host(service)}", f"--{service}-port={port}"]
         pool_mb = cuda_pool_mb_for(self._repositories.models) if self._cuda_pool_mb is None else self._cuda_pool_mb
         gpus = max(len(list(Path("/dev").glob("nvidia[0-9]*"))), 1)  # Triton ignores the pool of a GPU it lacks
         return arguments + [f"--cuda-memory-pool-byte-size={gpu}:{pool_mb << 20}" for gpu in range(gpus)]
+
+    def _shown_folders(self) -> list[Path]:
+        """A user who has Triton follow the repositories, or tell them apart, needs it to see them as they are."""
+        if self._given("--model-control-mode") not in ("", "none") or is_on(self._given("--model-namespacing")):
+            return self._repositories.link_into(self._scratch)
+        snapshot = Snapshot(self._scratch)
+        for name, model in tuned(by_name(self._repositories.models)).items():
+            snapshot.show(name, model)
+        return [snapshot.folder]
+
+    def _given(self, option: str, default: str = "") -> str:
+        """Return the value that the user's own arguments give one of Triton's options."""
+        return [default, *values_of(option, self._triton_arguments)][-1].lower()
 
     def _newer_arguments(self, accepted: set[str]) -> list[str]:
         """Lift limits that older Tritons have neither the option for nor the need to lift."""
@@ -215,13 +219,12 @@ class Server:
         return f"[{self._host}]" if service == "grpc" else f"ipv6:{self._host}"
 
     def _wait_until_ready(self, triton: TritonProcess) -> None:
-        turned_off = re.findall(r"--allow-(\w+)[= ](?:false|off|0)", " ".join(self._triton_arguments).lower())
-        ports = {service: port for service, port in self._ports.items() if service not in turned_off}
+        ports = {name: port for name, port in self._ports.items() if is_on(self._given(f"--allow-{name}", "true"))}
         wait_until_ready(triton, self._local_host, ports, self._repositories.models)
 
     def _drain(self, triton: TritonProcess) -> None:
         # Once Triton is stopping, it refuses the remaining steps of the ensemble requests in flight.
-        if self._repositories.may_have_ensemble():
+        if any(mentions(model, "ensemble_scheduling") for model in self._scratch.glob("repository*/*")):
             wait_until_idle(self._address("metrics"), _IDLE_WAIT_SECONDS)
         triton.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.launcher.probes import is_handling_a_crash
+from boxsieve.launcher.probes import broken_models, children, is_handling_a_crash
 from boxsieve.launcher.triton_process import TritonCommand, TritonProcess, ending
 
 MOST_FAILED_STARTS = 5
@@ -18,14 +18,14 @@ _LOOKS_AT_A_CRASH = 5  # time for Triton to print its stack
 
 
 class Supervisor:
-    """A thread that starts Triton, and starts it again whenever a signal ends it, as in a crash.
+    """A thread that starts Triton, and starts it again whenever a signal ends it or one of its models' processes.
 
     `ready` is done after the first start, which is not repeated if it fails. `status` is done once Triton has exited
     by itself, or has been given up on. `wait_until_ready` raises a `BoxsieveError` for a start that fails.
     """
 
-    def __init__(self, launch: TritonCommand, wait_until_ready: Callable[[TritonProcess], None]) -> None:
-        self._launch, self._wait_until_ready = launch, wait_until_ready
+    def __init__(self, launch: TritonCommand, wait_until_ready: Callable[[TritonProcess], None], http_url: str) -> None:
+        self._launch, self._wait_until_ready, self._http_url = launch, wait_until_ready, http_url
         self.triton: TritonProcess | None = None
         self.ready: Future[None] = Future()
         self.status: Future[int] = Future()
@@ -63,15 +63,29 @@ class Supervisor:
             (self.status if self.ready.done() else self.ready).set_exception(error)
 
     def _wait_for_the_end(self, triton: TritonProcess) -> int:
-        """Triton's crash handler allocates, so it can deadlock. gRPC is then silent, while the health checks pass."""
-        looks = 0
-        while looks < _LOOKS_AT_A_CRASH:
+        looks_at_a_crash, lost_before = 0, set[str]()
+        while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return triton.wait(_WATCH_SECONDS)
-            looks += is_handling_a_crash(triton.pid)
-        self._log("Triton has crashed and hangs in its crash handler, so boxsieve kills it")
+            # Its crash handler allocates, so it can deadlock. gRPC is then silent, while the health checks pass.
+            looks_at_a_crash += is_handling_a_crash(triton.pid)
+            if looks_at_a_crash == _LOOKS_AT_A_CRASH:
+                self._log("Triton has crashed and hangs in its crash handler, so boxsieve kills it")
+                break
+            lost = set() if self._stopping.is_set() else self._lost_models(triton)
+            if lasting := lost & lost_before:  # what Triton itself kills or unloads is soon gone
+                self._log(f"{min(lasting)}: is memory short? Triton never replaces it, so boxsieve kills Triton")
+                break
+            lost_before = lost
         triton.kill()
         return triton.wait()
+
+    def _lost_models(self, triton: TritonProcess) -> set[str]:
+        """Before 26.04 a killed process stays a zombie. Later Tritons collect it, and its model is not ready."""
+        killed = {pid: status for pid, (_, status) in children(triton.pid).items() if status and status < 0}
+        return {f"A model's process ({pid}) {ending(status)}" for pid, status in killed.items()} | {
+            f"The process of {name} has ended" for name in broken_models(self._http_url)
+        }
 
     def _start(self) -> TritonProcess:
         with self._launching:
