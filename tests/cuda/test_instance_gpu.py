@@ -1,5 +1,6 @@
 """The device calls that only a model instance makes. They use no CuPy kernel, which would need CUDA's headers."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -56,6 +57,30 @@ def test_a_strided_array_is_fetched_in_order(instance):
     instance.device.synchronize()
 
     np.testing.assert_array_equal(fetched, values[5:50:2, 1::3])
+
+
+@pytest.mark.parametrize("count", [2, 300])
+def test_arrays_of_any_kind_go_there_and_back_together(instance, count):
+    kinds = [("uint8", (3,)), ("int64", (2, 5)), ("float16", (7, 1)), ("float32", (0, 4)), ("float32", (100_000,))]
+    arrays = [
+        np.resize(VALUES[index:], shape).astype(dtype)
+        for index, (dtype, shape) in zip(range(count), itertools.chain(kinds, itertools.cycle(kinds[:4])), strict=False)
+    ]
+
+    fetched = instance.fetch_all([*instance.send_all(arrays), VALUES])
+    instance.device.synchronize()
+
+    for result, array in zip(fetched, [*arrays, VALUES], strict=True):
+        np.testing.assert_array_equal(result, array, strict=True)
+
+
+def test_marks_time_the_stream(instance):
+    start = instance.mark()
+    instance.send_all([VALUES])
+    end = instance.mark()
+    instance.device.synchronize()
+
+    assert instance.seconds_between(start, end) > 0
 
 
 def test_on_a_gpu_the_own_stream_is_current_and_is_not_the_default_one():

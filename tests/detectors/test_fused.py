@@ -10,6 +10,7 @@ import torch
 from torchvision.models.detection.rpn import RegionProposalNetwork
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
+from boxsieve.cuda.schedule import PLACED_PHOTO
 from boxsieve.launcher.server import Server
 from boxsieve.steps import preprocess
 from boxsieve.steps.step import Request
@@ -142,8 +143,8 @@ def test_a_batch_on_a_gpu_waits_once_uploads_bytes_and_downloads_only_its_output
         [[3]],
         [[3], [3]],
     )
-    assert gpu.copies[:3] == [4 * width * height for width, height in sizes]
-    assert sum(gpu.copies[3:]) <= 3 * (PROPOSALS * 16 + 8)  # each request's proposals and size, joined for the box head
+    assert gpu.copies[0] == sum(PLACED_PHOTO.size + 4 * width * height for width, height in sizes)
+    assert sum(gpu.copies[1:]) <= 3 * (PROPOSALS * 16 + 8)  # each request's proposals and size, joined for the box head
     outputs = sum(array.nbytes for answer in (first, *rest) for array in answer.values())
     assert outputs < gpu.fetched_bytes < outputs + 400  # and the counts for the metrics
     assert server.totals.detections >= sum(answer["num_detections"].item() for answer in (first, *rest)) > 0

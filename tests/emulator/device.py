@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import threading
+import time
 import weakref
 from typing import NamedTuple
 
@@ -96,7 +97,7 @@ class EmulatedDevice:
 
     def reset_counts(self):
         self.launches, self.waits, self.uploads, self.largest_allocation = [], 0, 0, 0
-        self.copies, self.fetched_bytes = [], 0
+        self.copies, self.fetches, self.fetched_bytes = [], 0, 0
 
     def owns(self, array):
         return type(array) is EmulatedArray and array.device_id == self.index
@@ -152,8 +153,18 @@ class EmulatedDevice:
         self.copies.append(size)
         ctypes.memmove(target, source, size)
 
+    def pinned(self, size):
+        return np.full(size, self._poison(), np.uint8)
+
+    def mark(self):
+        return time.perf_counter()
+
+    def seconds_between(self, start, end):
+        return end - start
+
     def fetch(self, address, size):
         """The bytes are poison until the next wait."""
+        self.fetches += 1
         self.fetched_bytes += size
         host = np.full(size, self._poison(), np.uint8)
         self._fetches.append((host, np.frombuffer(ctypes.string_at(address, size), np.uint8)))

@@ -97,9 +97,9 @@ def _verdicts(space: CudaSpace) -> Iterator[tuple[str, bool]]:
         np.random.default_rng(0).integers(256, size=(40, 300, 4), dtype=np.uint8), CanvasPlacement(3, 5, 300, 40)
     )
     (on_cpu,), (on_gpu,) = (Normalizer(canvas, side).normalize([[photo]]) for side in (None, gpu))
-    fetched = gpu.fetch(on_gpu)
+    fetched = gpu.fetch_all([on_gpu[:, :1], on_gpu[:, 1:]])
     gpu.device.synchronize()
-    yield "photo values", on_cpu.tobytes() == fetched.tobytes()
+    yield "photo values", on_cpu.tobytes() == b"".join(each.tobytes() for each in fetched)
     yield "masks", _same_mask_edges(gpu)
 
 

@@ -77,12 +77,19 @@ class CupyDevice:
             self._in_transfer.append(owner)
             runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self.stream())
 
+    def pinned(self, size: int) -> np.ndarray:
+        return np.frombuffer(cuda.alloc_pinned_memory(size), np.uint8, size) if size else np.empty(0, np.uint8)
+
+    def mark(self) -> cuda.Event:
+        return cuda.get_current_stream(self.index).record(cuda.Event())
+
+    def seconds_between(self, start: cuda.Event, end: cuda.Event) -> float:
+        return float(cuda.get_elapsed_time(start, end)) / 1000
+
     def fetch(self, address: int, size: int) -> np.ndarray:
-        if not size:
-            return np.empty(0, np.uint8)
-        pinned = cuda.alloc_pinned_memory(size)  # a copy to pageable memory would wait
-        self.copy(pinned.ptr, address, size, pinned)
-        return np.frombuffer(pinned, np.uint8, size)
+        host = self.pinned(size)
+        self.copy(host.ctypes.data, address, size, host)
+        return host
 
     def launch(self, launches: Sequence[Launch], scratch: object = None, constants: object = None) -> None:
         # CuPy's pool knows nothing of graphs, and would hand a captured call's scratch to someone else.

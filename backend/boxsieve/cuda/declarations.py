@@ -16,6 +16,7 @@ SELECT_TILE = 2048  # scores per block
 SELECT_ROWS = 32  # rows per block, with `best_class_only`
 PACK_TILE = 512  # output rows per block
 MAX_AXES = 64  # of an array that is copied
+GATHER_PIECES = 128  # per launch
 
 SET_UP_THREADS = 256
 SELECT_THREADS = 256

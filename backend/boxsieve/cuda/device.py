@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -83,6 +83,15 @@ class ServingDevice(Device, Protocol):
 
     def copy(self, target: int, source: int, size: int, owner: object) -> None:
         """Copy bytes to the GPU, from either side. The source's `owner` is held until the next `synchronize`."""
+
+    def pinned(self, size: int) -> np.ndarray:
+        """Return host bytes that `copy` reads without the driver's own staging, which waits."""
+
+    def mark(self) -> Any:
+        """Note the time at which the stream gets here."""
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """Of two marks that the stream has passed."""
 
     def fetch(self, address: int, size: int) -> np.ndarray:
         """Return host bytes, which hold the GPU's only after the next `synchronize`."""

@@ -13,6 +13,7 @@ from boxsieve.core.records import packed
 from boxsieve.core.table import JOB_RECORD
 from boxsieve.cuda import declarations
 from boxsieve.cuda.declarations import (
+    GATHER_PIECES,
     GROUP_BYTES,
     IMAGE_BYTES,
     INLINE_RECORDS,
@@ -42,6 +43,7 @@ THREADS = {
     "pack_outputs": declarations.PACK_TILE,
     "decode_every_box": declarations.DECODE_THREADS,
     "copy_strided": declarations.COPY_THREADS,
+    "gather_pieces": declarations.COPY_THREADS,
     "normalize_canvas": declarations.NORMALIZE_THREADS,
     "mask_edges": declarations.MASK_THREADS,
 }
@@ -51,7 +53,9 @@ KERNEL_NAMES = tuple(THREADS)
 WORK = struct.Struct("qqqqi4x")  # addresses of images, segments, groups and records; the first rank of the wave
 SET_UP = struct.Struct(f"{WORK.size}sqqii{INLINE_TABLE_BYTES}s")  # work, scratch, upload, count, table only, table
 COPY = struct.Struct(f"qqqii{MAX_AXES}q{MAX_AXES}q")  # source, target, count, item size, axes, shape, strides
-NORMALIZE = struct.Struct("3q10i")  # see `normalize_launch`
+PIECE = struct.Struct("3q")  # see `gather_launches`
+NORMALIZE = struct.Struct("3q6i")  # see `normalize_launch`
+PLACED_PHOTO = struct.Struct("q4i")  # where its pixels start, and its left, top, width and height
 MASK_EDGES = struct.Struct("8q6i")  # see `mask_edges_launch`
 
 LaunchConfig: TypeAlias = tuple[str, int, int, int]  # a launch without its argument
@@ -120,12 +124,24 @@ def copy_launch(source: Strided, target: int) -> Launch:
     return (*spread("copy_strided", 1, tiles(count, THREADS["copy_strided"])), argument)
 
 
+def gather_launches(pieces: Sequence[tuple[int, int, int]]) -> list[Launch]:
+    """Each piece is a source, a target and a number of bytes."""
+    launches = []
+    for first in range(0, len(pieces), GATHER_PIECES):
+        some = pieces[first : first + GATHER_PIECES]
+        config = spread("gather_pieces", len(some), tiles(max(size for *_, size in some), THREADS["gather_pieces"]))
+        launches.append(
+            (*config, b"".join(PIECE.pack(*each) for each in some).ljust(GATHER_PIECES * PIECE.size, b"\0"))
+        )
+    return launches
+
+
 def normalize_launch(
-    addresses: tuple[int, int, int], width: int, height: int, placement: Sequence[int], form: tuple[int, ...]
+    addresses: tuple[int, int, int], photos: int, width: int, height: int, form: tuple[int, ...]
 ) -> Launch:
-    """`addresses` are of the pixels, the table and the image. `form`: item size, channels last, BGR, channels."""
-    config = spread("normalize_canvas", tiles(width, THREADS["normalize_canvas"]), height)
-    return (*config, NORMALIZE.pack(*addresses, width, height, *placement, *form))
+    """`addresses` are of the photos, the table and the images. `form`: item size, channels last, BGR, channels."""
+    config = spread("normalize_canvas", photos * tiles(width, THREADS["normalize_canvas"]), height)
+    return (*config, NORMALIZE.pack(*addresses, width, height, *form))
 
 
 def mask_edges_launch(addresses: Sequence[int], capacity: int, detections: int, *sizes: int) -> Launch:

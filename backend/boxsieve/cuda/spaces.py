@@ -133,9 +133,8 @@ def torch_space(index: int) -> CudaSpace:
 
 
 def use_gpu(index: int) -> CudaSpace:
-    space = cupy_space(index)
-    import_extra("cupy", "cuda13").cuda.Device(index).use()
-    return space
+    import_extra("cupy", "cuda13").cuda.Device(index).use()  # first: loading the kernels returns to the current GPU
+    return cupy_space(index)
 
 
 def device_space(device_id: int) -> CudaSpace:

@@ -3,16 +3,18 @@
 import importlib.util
 import itertools
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
 
 from boxsieve.core.engine import Array
-from boxsieve.cuda.device import ServingDevice, Strided
-from boxsieve.cuda.spaces import device_space
+from boxsieve.cuda.device import ServingDevice, Strided, packed_strides
+from boxsieve.cuda.schedule import gather_launches
+from boxsieve.cuda.spaces import Adopted, device_space
 from boxsieve.steps.model_config import ModelConfig
+
+_GATHERED_BYTES = 2**18  # a larger array takes longer to copy twice than a transfer takes to start
 
 
 class InstanceGpu:
@@ -20,6 +22,7 @@ class InstanceGpu:
         self.space = device_space(index)
         self.device = cast(ServingDevice, self.space.device)
         self.device.use_own_stream()
+        self.mark, self.seconds_between = self.device.mark, self.device.seconds_between
 
     def local(self, array: Array) -> Array:
         """In an ensemble, Triton leaves a tensor on the GPU of whichever instance made it."""
@@ -50,23 +53,48 @@ class InstanceGpu:
             self.device.copy(address + start, source, _size(part), part)
         return owner, address
 
-    def fetch(self, array: Array) -> np.ndarray:
-        """Return a host array that holds the values once the stream has been waited for."""
-        packed = self.packed(array)
-        if isinstance(packed, np.ndarray):
-            return packed
-        return self.device.fetch(packed.address, _size(packed)).view(packed.dtype).reshape(packed.shape)
+    def send_all(self, arrays: Sequence[np.ndarray]) -> list[Adopted]:
+        """Bring host arrays to the GPU in one copy. They lie at `packed_starts`."""
+        starts = packed_starts([array.nbytes for array in arrays])
+        host, (owner, address) = self.device.pinned(starts[-1]), self.device.allocate(starts[-1])
+        sent = []
+        for array, start in zip(arrays, starts, strict=False):
+            host[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+            strides = packed_strides(array.shape, array.itemsize)
+            strided = Strided(address + start, array.shape, strides, array.dtype.name, array.itemsize, owner)
+            sent.append(Adopted(strided, self.space))
+        self.device.copy(address, host.ctypes.data, host.size, host)
+        return sent
 
     def fetch_all(self, arrays: Sequence[Array]) -> list[np.ndarray]:
-        return [self.fetch(array) for array in arrays]
+        """Return host arrays that hold the values once the stream has been waited for. Small ones share one copy."""
+        packed = list(map(self.packed, arrays))
+        small = {i: x for i, x in enumerate(packed) if isinstance(x, Strided) and 0 < _size(x) <= _GATHERED_BYTES}
+        gathered = dict(zip(small, self._gather(list(small.values())), strict=True)) if len(small) > 1 else {}
+        fetched = []
+        for index, array in enumerate(packed):
+            if isinstance(array, Strided):
+                data = gathered[index] if index in gathered else self.device.fetch(array.address, _size(array))
+                array = data.view(array.dtype).reshape(array.shape)
+            fetched.append(array)
+        return fetched
 
-    def mark(self) -> object:
-        """Return this moment. It is on the host's clock, so the time that the GPU lags behind is not in it."""
-        return time.perf_counter()
+    def fetch(self, array: Array) -> np.ndarray:
+        return self.fetch_all([array])[0]
 
-    def seconds_between(self, start: object, end: object) -> float:
-        """Call this after a wait."""
-        return cast(float, end) - cast(float, start)
+    def _gather(self, arrays: Sequence[Strided]) -> list[np.ndarray]:
+        sizes = list(map(_size, arrays))
+        starts = packed_starts(sizes)
+        owner, address = self.device.allocate(starts[-1])
+        pieces = [(x.address, address + start, size) for x, start, size in zip(arrays, starts, sizes, strict=False)]
+        self.device.launch(gather_launches(pieces), owner)
+        host = self.device.fetch(address, starts[-1])
+        return [host[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def packed_starts(sizes: Sequence[int]) -> list[int]:
+    """Return where each of these runs of bytes starts, aligned for any type, and then where the last ends."""
+    return [0, *itertools.accumulate(-(-size // 8) * 8 for size in sizes)]
 
 
 def assigned_gpu(config: ModelConfig, warn: Callable[[str], None]) -> InstanceGpu | None:

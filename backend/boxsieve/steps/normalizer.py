@@ -1,16 +1,15 @@
 """From scaled photos' uint8 pixels to a canvas of the network's values, on the side where the network runs."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from boxsieve.core.engine import Array
-from boxsieve.cuda.schedule import normalize_launch
+from boxsieve.cuda.schedule import PLACED_PHOTO, normalize_launch
 from boxsieve.steps.canvas import Canvas, CanvasPlacement
-from boxsieve.steps.instance_gpu import InstanceGpu
+from boxsieve.steps.instance_gpu import InstanceGpu, packed_starts
 
 
 class ScaledPhoto(NamedTuple):
@@ -55,10 +54,11 @@ class Normalizer:
     ) -> list[Array]:
         canvas, bounds = self.canvas, [0, *itertools.accumulate(map(len, batch))]
         shape, form = canvas.shape_at(*size), (self._value_bytes, canvas.channels_last, self._is_bgr, canvas.channels)
-        images, target = gpu.device.new_array((bounds[-1], *shape), np.dtype(canvas.dtype))
-        for pixels, placement in itertools.chain(*batch):
-            uploaded, source = gpu.join([pixels])
-            addresses = source, self._table_address, target
-            gpu.device.launch([normalize_launch(addresses, *size, placement, form)], uploaded)
-            target += math.prod(shape) * self._value_bytes
+        photos = list(itertools.chain(*batch))
+        starts = packed_starts([len(photos) * PLACED_PHOTO.size, *(each.pixels.nbytes for each in photos)])
+        places = b"".join(PLACED_PHOTO.pack(x, *each.placement) for x, each in zip(starts[1:], photos, strict=False))
+        sent = gpu.send_all([np.frombuffer(places, np.uint8), *(each.pixels for each in photos)])
+        images, target = gpu.device.new_array((len(photos), *shape), np.dtype(canvas.dtype))
+        addresses = sent[0].strided.address, self._table_address, target
+        gpu.device.launch([normalize_launch(addresses, len(photos), *size, form)], sent)
         return [images[start:stop] for start, stop in itertools.pairwise(bounds)]

@@ -10,6 +10,7 @@ constexpr int SELECT_TILE = 2048;
 constexpr int SELECT_ROWS = 32;
 constexpr int PACK_TILE = 512;
 constexpr int MAX_AXES = 64;
+constexpr int GATHER_PIECES = 128;
 constexpr int SET_UP_THREADS = 256;
 constexpr int SELECT_THREADS = 256;
 constexpr int NARROW_THREADS = 256;
