@@ -1,6 +1,7 @@
 """A model's config as Triton hands it over."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ def read_config(arguments: Mapping[str, str]) -> ModelConfig:
         version=arguments["model_version"],
         max_batch_size=int(config["max_batch_size"]),
         device_id=int(arguments["model_instance_device_id"]) if on_gpu else None,
+        instances=sum(group["count"] for group in config.get("instance_group", ())) or 1,
+        server_pid=os.getppid(),
     )
 
 

@@ -56,6 +56,8 @@ class ModelConfig:
     version: str = "1"
     max_batch_size: int = 1
     device_id: int | None = None  # the GPU that Triton assigned to this instance, if any
+    instances: int = 1  # of this model
+    server_pid: int | None = None  # of the Triton whose cores they share with its other models
     step: str = ""  # in a fused model: the step that this describes, and its folder within the version's
     fused_in: "ModelConfig | None" = None
     _known: set[str] = field(default_factory=set, init=False, repr=False)

@@ -2,31 +2,36 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from boxsieve.core.errors import BadValueError, ConfigError, import_extra
+from boxsieve.core.cores import usable_cores
+from boxsieve.core.errors import BadValueError, ConfigError
 from boxsieve.steps.canvas_config import IMAGES, read_input_canvas
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.normalizer import Normalizer
+from boxsieve.steps.onnx_sessions import Sessions
 from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, PIXELS, PLACEMENT, from_tensors
-from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order
+from boxsieve.steps.step import Answer, Request, Resources, in_order
 from boxsieve.tensorrt.recipes import GRAPH_FILE
 
 _LIMIT_INPUT_VALUES = 3 * 4096 * 4096
+# The inputs of an instance's runs together, which bounds its memory on any number of cores: three photos of 800 by
+# 1,067, or eight of 480 by 640. Networks with large inputs keep many threads busy each.
+_VALUES_AT_ONCE = 8_000_000
 
 
 class OnnxStep:
-    """Runs `model.onnx` from the version folder. The parameter `threads` defaults to one per core.
+    """Runs `model.onnx` from the version folder.
 
+    With the parameter `threads`, requests run one after another on that many. Otherwise they share the cores.
     With the optional inputs `scaled_pixels` and `canvas_placement`, a request may send those in place of `images`.
     """
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
-        onnxruntime = import_extra("onnxruntime", "server")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads = config.parameter("threads", int, 0)
+        threads = config.parameter("threads", int, 0)
         if threads < 0:
             raise ConfigError(f"parameter 'threads': expected 0 or more, got {threads}")
         self._limit = config.parameter("limit_input_values", int, _LIMIT_INPUT_VALUES)
@@ -36,23 +41,37 @@ class OnnxStep:
         self._free_inputs = [name for name, tensor in config.inputs.items() if -1 in tensor.dims and name != PIXELS]
         self._normalizer = _normalizer_for(config) if PIXELS in config.inputs else None
         config.reject_unread_parameters()
-        # Idle threads that spin would take the cores from the next step.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(
-            config.version_folder / GRAPH_FILE, options, providers=["CPUExecutionProvider"]
-        )
-        self._outputs = list(config.outputs)
-        inputs = [each.name for each in self._session.get_inputs()] + ([PIXELS, PLACEMENT] if self._normalizer else [])
-        config.check_network(GRAPH_FILE, inputs, [each.name for each in self._session.get_outputs()])
-        for each in self._session.get_inputs():
+        self._sessions = Sessions(config.version_folder / GRAPH_FILE, threads, config.server_pid)
+        self._own_cores = 1 if threads or config.server_pid is None else math.ceil(usable_cores() / config.instances)
+        self._outputs, session = list(config.outputs), self._sessions.spinning
+        inputs = [each.name for each in session.get_inputs()] + ([PIXELS, PLACEMENT] if self._normalizer else [])
+        config.check_network(GRAPH_FILE, inputs, [each.name for each in session.get_outputs()])
+        for each in session.get_inputs():
             _check_input(each, config)
+        self._pool = ThreadPoolExecutor(self._own_cores)
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
-        """One image already keeps every core busy, so merging requests would only add copies."""
-        answers, failures = attempt(self._answer, requests)
-        return in_order(answers | failures)
+        """Each request is a run of its own. Merging them gains nothing on a CPU, and could change their answers."""
+        largest = max((sum(each.size for each in request.tensors.values()) for request in requests), default=0)
+        at_once = max(min(len(requests), self._own_cores, _VALUES_AT_ONCE // max(largest, 1)), 1)
+        answers: dict[int, Answer] = {}
+        waiting = iter(enumerate(requests))
 
-    def _answer(self, request: Request) -> Answer:
+        def work(session: Any) -> None:
+            for index, request in waiting:
+                try:
+                    answers[index] = self._answer(session, request)
+                except Exception as error:
+                    answers[index] = error
+
+        with self._sessions.running(at_once) as session:
+            if at_once == 1:
+                work(session)
+            else:
+                list(self._pool.map(work, [session] * at_once))
+        return in_order(answers)
+
+    def _answer(self, session: Any, request: Request) -> Answer:
         feeds = dict(request.tensors)
         if self._normalizer is not None:
             _replace_pixels(feeds, self._normalizer)
@@ -61,7 +80,7 @@ class OnnxStep:
                 raise BadValueError(
                     name, f"an image has {count:,} values, over this model's limit_input_values of {self._limit:,}"
                 )
-        return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
+        return dict(zip(self._outputs, session.run(self._outputs, feeds), strict=True))
 
 
 def _check_input(taken: Any, config: ModelConfig) -> None:
