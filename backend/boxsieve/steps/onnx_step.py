@@ -39,6 +39,7 @@ class OnnxStep:
             raise ConfigError(f"parameter 'limit_input_values': expected a positive integer, got {self._limit}")
         # The server itself holds the other inputs to their size.
         self._free_inputs = [name for name, tensor in config.inputs.items() if -1 in tensor.dims and name != PIXELS]
+        self._batch_axes = 1 if config.max_batch_size else 0
         self._normalizer = _normalizer_for(config) if PIXELS in config.inputs else None
         config.reject_unread_parameters()
         self._sessions = Sessions(config.version_folder / GRAPH_FILE, threads, config.server_pid)
@@ -48,7 +49,7 @@ class OnnxStep:
         config.check_network(GRAPH_FILE, inputs, [each.name for each in session.get_outputs()])
         for each in session.get_inputs():
             _check_input(each, config)
-        self._pool = ThreadPoolExecutor(self._own_cores)
+        self._pool, self._clock = ThreadPoolExecutor(self._own_cores), resources.clock
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         """Each request is a run of its own. Merging them gains nothing on a CPU, and could change their answers."""
@@ -60,7 +61,8 @@ class OnnxStep:
         def work(session: Any) -> None:
             for index, request in waiting:
                 try:
-                    answers[index] = self._answer(session, request)
+                    with self._clock.stage("network"):
+                        answers[index] = self._answer(session, request)
                 except Exception as error:
                     answers[index] = error
 
@@ -74,9 +76,10 @@ class OnnxStep:
     def _answer(self, session: Any, request: Request) -> Answer:
         feeds = dict(request.tensors)
         if self._normalizer is not None:
-            _replace_pixels(feeds, self._normalizer)
+            with self._clock.stage("scaling"):
+                _replace_pixels(feeds, self._normalizer)
         for name in self._free_inputs:
-            if (count := math.prod(feeds[name].shape[1:])) > self._limit:
+            if (count := math.prod(feeds[name].shape[self._batch_axes :])) > self._limit:
                 raise BadValueError(
                     name, f"an image has {count:,} values, over this model's limit_input_values of {self._limit:,}"
                 )
@@ -94,6 +97,8 @@ def _check_input(taken: Any, config: ModelConfig) -> None:
 
 
 def _normalizer_for(config: ModelConfig) -> Normalizer:
+    if not config.max_batch_size:
+        raise ConfigError(f"input '{PIXELS}' needs a batch axis: expected a max_batch_size of 1 or more")
     for name, tensor in PIXEL_TENSORS.items():
         if config.inputs.get(name) != tensor._replace(optional=True):
             raise ConfigError(f"input '{name}': expected an optional {tensor}, got {config.inputs.get(name)}")
