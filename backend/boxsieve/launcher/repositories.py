@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from boxsieve.core.errors import BoxsieveError, import_extra
 
 CONFIG_FILE = "config.pbtxt"
-ModelConfig: TypeAlias = Any  # Triton's protobuf message of that name
+ConfigMessage: TypeAlias = Any  # a config as Triton's protobuf message
 
 # Triton starts a Python model through a shell, with the model's path and name unquoted.
 _SHELL_SYNTAX = re.compile(r"""[\s'"`$&;|<>()\\]|^#|\{(?=.*(,|\.\.).*\})""", re.ASCII)
@@ -75,7 +75,7 @@ def mentions(model: Path, field: str) -> bool:
     return field in _config_text(model)
 
 
-def read_config(model: Path, *, whole: bool = False) -> ModelConfig:
+def read_config(model: Path, *, whole: bool = False) -> ConfigMessage:
     """The server may be newer than the schema at hand. Fields that this lacks are left out, or with `whole` refused."""
     config = import_extra("tritonclient.grpc.model_config_pb2", "client").ModelConfig()
     text_format = importlib.import_module("google.protobuf.text_format")

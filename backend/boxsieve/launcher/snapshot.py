@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.launcher.repositories import CONFIG_FILE, ModelConfig, read_config
+from boxsieve.launcher.repositories import CONFIG_FILE, ConfigMessage, read_config
 from boxsieve.launcher.tuning import tune
 
 
 class ShownModel(NamedTuple):
     files: Path  # a model's folder
-    config: ModelConfig | None = None  # in place of the one there
+    config: ConfigMessage | None = None  # in place of the one there
 
 
 class Snapshot:

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from itertools import cycle
 
 from boxsieve.launcher import cuda_pool
-from boxsieve.launcher.repositories import ModelConfig
+from boxsieve.launcher.repositories import ConfigMessage
 from boxsieve.steps.model_config import CUDA_POOL_PARAMETER
 
 
-def tune(configs: Mapping[str, ModelConfig]) -> None:
+def tune(configs: Mapping[str, ConfigMessage]) -> None:
     """Edit in place the configs of all models that one server loads, the user's own among them, by model name."""
     _keep_pipelines_on_one_card(configs)
 
 
-def _keep_pipelines_on_one_card(configs: Mapping[str, ModelConfig]) -> None:
+def _keep_pipelines_on_one_card(configs: Mapping[str, ConfigMessage]) -> None:
     """Triton schedules each step of an ensemble by itself, so a request's tensors would hop between cards."""
     pipelines = [
         steps
@@ -36,7 +36,7 @@ def _keep_pipelines_on_one_card(configs: Mapping[str, ModelConfig]) -> None:
         )
 
 
-def _gpu_steps_that_share_tensors(configs: Mapping[str, ModelConfig]) -> list[set[str]]:
+def _gpu_steps_that_share_tensors(configs: Mapping[str, ConfigMessage]) -> list[set[str]]:
     """Ensembles that have a step in common count as one."""
     on_gpu = {name for name, config in configs.items() if CUDA_POOL_PARAMETER in config.parameters}
     groups: list[set[str]] = []
