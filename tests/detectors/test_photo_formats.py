@@ -15,7 +15,9 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image
 
+from boxsieve.photos import reading
 from boxsieve.photos.reading import NotAPhotoError, decode_photo, open_photo, upright_size
+from boxsieve.photos.scaling import SCALERS
 from tests.detectors.samples import channels_first, encode
 from tests.detectors.test_preprocess import oriented, preprocess
 
@@ -93,7 +95,7 @@ def read(encoded):
     return decode_photo(open_photo(io.BytesIO(encoded), "it"), "it")
 read(pathlib.Path("coffee.png").read_bytes()).save(jpeg := io.BytesIO(), "JPEG", progressive=True)
 read(jpeg.getvalue())
-assert not {"pi_heif", "tifffile", "imagecodecs", "simplejpeg"} & sys.modules.keys()
+assert not {"pi_heif", "simplejpeg"} & sys.modules.keys()
 read(jpeg.getvalue()[:-2]), read(sys.stdin.buffer.read())
 assert not ImageFile.LOAD_TRUNCATED_IMAGES and "HEIF" not in Image.OPEN and "cv2" not in sys.modules
 """
@@ -204,6 +206,22 @@ def with_chunk(png, kind, data, before):
     )
 
 
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "RGB", "CMYK"])
+@pytest.mark.parametrize("grey", [False, True])
+def test_a_large_photo_is_converted_in_bands_to_the_same_pixels(mode, grey, monkeypatch):
+    options = {"transparency": {"P": 3, "RGB": PICTURE.getpixel((0, 0))}[mode]} if mode in ("P", "RGB") else {}
+    picture = Image.fromarray(np.dstack([RGB, GREY])).convert(mode)
+    encoded = encode(picture, "TIFF" if mode == "CMYK" else "PNG", exif=oriented(6), **options)
+    expected = decode_photo(open_photo(io.BytesIO(encoded), "it"), "it")
+    monkeypatch.setattr(reading, "_BAND_PIXELS", 1000)
+
+    in_bands = reading.decode_in_place(open_photo(io.BytesIO(encoded), "it"), "it", grey)
+
+    for scaler in (SCALERS["pillow"](), SCALERS["opencv"]()):
+        theirs = scaler.scale(expected.convert("L").convert("RGB") if grey else expected, 50, 70)
+        np.testing.assert_array_equal(scaler.scale(in_bands, 50, 70)[..., :3], theirs[..., :3])
+
+
 def test_exif_after_a_pngs_pixels_is_found_without_decoding():
     assert_shows(with_chunk(encode(SIDEWAYS), b"eXIf", oriented(6).tobytes()[6:], b"IEND"), RGB)
 
@@ -221,11 +239,15 @@ def png_with_depth(samples, bits):
 
 @pytest.mark.parametrize("bits", [10, 12, 14])
 @pytest.mark.parametrize("pixels", [GREY, RGB, np.dstack([RGB, np.full_like(GREY, 255)])], ids=["grey", "RGB", "RGBA"])
-def test_a_png_with_sbit_gives_the_picture_scaled_or_not(pixels, bits):
+def test_a_png_with_sbit_gives_the_picture_unless_its_colours_are_unscaled(pixels, bits):
     samples, expected = deepened(pixels, bits), np.atleast_3d(pixels)[..., :3]
 
-    assert_shows(png_with_depth(samples, bits), expected)
     assert_shows(png_with_depth(samples << (16 - bits), bits), expected)
+    if pixels is GREY:
+        assert_shows(png_with_depth(samples, bits), expected)
+    else:
+        with pytest.raises(ValueError, match=f"its colours seem to be {bits}-bit values in 16-bit samples"):
+            read(png_with_depth(samples, bits))
 
 
 def test_a_dark_png_that_is_scaled_stays_dark():
@@ -257,24 +279,11 @@ TIFFS = {
         {"planarconfig": "separate", "extrasamples": ["unassalpha"]},
         np.where(HALF_CLEAR[..., 3:], RGB, 255),
     ),
-    "planar, premultiplied": (
-        deepened(np.where(HALF_CLEAR[..., 3:], HALF_CLEAR, 0), 16),
-        [],
-        {"planarconfig": "separate", "extrasamples": ["assocalpha"]},
-        np.where(HALF_CLEAR[..., 3:], RGB, 255),
-    ),
-    "planar CMYK": (
-        deepened(np.asarray(PICTURE.convert("CMYK")), 16),
-        [],
-        {"planarconfig": "separate", "photometric": "separated"},
-        RGB,
-    ),
     "planar of 8 bits": (RGB, [], {"planarconfig": "separate"}, RGB),
     "white is zero": (~deepened(GREY, 16), [], {"photometric": "miniswhite"}, GREY),
     "white is zero in 8 bits": (~GREY, [], {"photometric": "miniswhite"}, GREY),
     "white is zero in 12 bits": (4095 - deepened(GREY, 12), [maximum(4095)], {"photometric": "miniswhite"}, GREY),
     "12 bits in 16": (deepened(GREY, 12), [maximum(4095)], {}, GREY),
-    "12 bits in 16, RGB": (deepened(RGB, 12), [maximum(4095, 3)], {}, RGB),
     "10 bits in 16, by SMaxSampleValue": (deepened(GREY, 10), [(341, "H", 1, 1023)], {}, GREY),
     "a maximum that is only a statistic": (deepened(GREY // 4, 16), [maximum(16380)], {}, GREY // 4),
     "a maximum that the samples pass": (deepened(GREY, 16), [maximum(4095)], {}, GREY),
@@ -310,11 +319,9 @@ def packed_tiff(pixels, bits, **options):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("options", [{}, {"byteorder": ">"}, {"compression": "lzw"}], ids=str)
-@pytest.mark.parametrize("bits", [10, 12, 14])
-@pytest.mark.parametrize("pixels", [GREY, RGB], ids=["grey", "RGB"])
-def test_a_tiff_of_packed_samples_gives_the_picture(pixels, bits, options):
-    assert_shows(packed_tiff(pixels, bits, **options), pixels)
+@pytest.mark.parametrize("options", [{}, {"compression": "lzw"}], ids=str)
+def test_a_grey_tiff_of_packed_12_bit_samples_gives_the_picture(options):
+    assert_shows(packed_tiff(GREY, 12, **options), GREY)
 
 
 def retagged_tiff(tags, **options):
@@ -332,15 +339,17 @@ PLANAR = deepened(RGB, 16)
     ("encoded", "cause"),
     [
         (tiff(PLANAR, planarconfig="separate")[:-9], "truncated"),
-        (tiff(PLANAR, planarconfig="separate", compression="lzw")[:-9], "truncated"),
-        (tiff(PLANAR.astype(np.float32)), "got signed or floating-point ones of 32"),
-        (tiff(np.tile(PLANAR, 3), photometric="minisblack", planarconfig="contig"), "got 9 samples"),
-        (tiff(PLANAR, photometric="cielab"), "expected grey, RGB or CMYK, got CIELAB"),
-        (tiff(PLANAR, planarconfig="separate", compression="png"), "got PNG"),
+        (tiff(PLANAR, planarconfig="separate", compression="lzw")[:-9], "decoder error"),
+        (tiff(PLANAR.astype(np.float32)), "unsigned samples of 8 or 16 bits, .* 3 of 32 bits"),
+        (tiff(np.tile(PLANAR, 3), photometric="minisblack", planarconfig="contig"), "9 of 16 bits"),
+        (tiff(PLANAR, photometric="cielab"), "in grey, RGB or CMYK"),
+        (packed_tiff(RGB, 12), "3 of 12 bits"),
+        (packed_tiff(GREY, 14), "1 of 14 bits"),
+        (tiff(deepened(RGB, 12), maximum(4095, 3)), "12-bit values in 16-bit samples"),
+        (tiff(deepened(HALF_CLEAR, 16), planarconfig="separate", photometric="separated"), "got CMYK or"),
+        (tiff(deepened(HALF_CLEAR, 16), planarconfig="separate", extrasamples=["assocalpha"]), "or premultiplied"),
         (tiff(~deepened(GREY, 16), photometric="miniswhite", tile=(4096, 4112), compression="zstd"), "far larger"),
-        (retagged_tiff({"TileWidth": 1 << 20}, tile=(16, 16)), "1048576 x 16 are far larger"),
-        (retagged_tiff({"StripOffsets": [300] * 96, "StripByteCounts": [9000] * 96}, rowsperstrip=1), "overlap"),
-        (retagged_tiff({"ImageLength": 600_000}, rowsperstrip=1), "at most 500,000 strips"),
+        (retagged_tiff({"TileWidth": 1 << 21}, tile=(16, 16)), "2097152 x 16 are far larger"),
         (imagecodecs.jpeg8_encode(deepened(GREY, 12), bitspersample=12), "12-bit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

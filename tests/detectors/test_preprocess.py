@@ -227,8 +227,25 @@ for side in (12_000, 60_000):
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
 
     large, huge = result.stdout.splitlines()
-    assert "over this model's limit_photo_pixels of 120,000,000" in large
-    assert "the photo has too many pixels" in huge
+    assert all("over this model's limit_photo_pixels of 120,000,000" in each for each in (large, huge))
+
+
+def test_a_sliver_of_very_many_rows_is_refused():
+    assert "expected sides of at most 1,048,576 pixels" in str(preprocess(png_of_size(1, 100_000_000)))
+
+
+def test_the_step_changes_no_setting_of_its_process():
+    """Export's trial runs it in the caller's. Pillow keeps a photo this large in several pieces there."""
+
+    def settings():
+        return Image.MAX_IMAGE_PIXELS, Image.core.get_use_block_allocator(), cv2.getNumThreads()
+
+    before, large = settings(), COLOUR.resize((2600, 1700), Image.Resampling.NEAREST)
+
+    images = preprocess(encode(large, "BMP"), resize="stretch", filter="opencv", limit_photo_pixels=10**9)["images"]
+
+    assert settings() == before
+    np.testing.assert_allclose(images[0], channels_first(cv2.resize(np.asarray(large), (96, 64))), atol=1e-6)
 
 
 @pytest.mark.parametrize(

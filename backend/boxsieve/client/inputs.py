@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from boxsieve.core.errors import BadTypeError, BadValueError
-from boxsieve.photos.formats.orientation import QUARTER_TURNS, UPRIGHT
 from boxsieve.photos.limits import PhotoLimits
+from boxsieve.photos.orientation import QUARTER_TURNS, UPRIGHT
 from boxsieve.photos.reading import FORMATS, as_shown, load_photo, open_photo, upright_size
 
 PhotoLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | np.ndarray

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from boxsieve.core.errors import check_limit
+from boxsieve.core.errors import BadValueError, check_limit
+
+_LONGEST_SIDE = 2**20  # each row and column costs memory of its own, in decoding and in scaling
 
 
 class PhotoLimits(NamedTuple):
@@ -16,3 +18,5 @@ class PhotoLimits(NamedTuple):
         """Call this with the sizes in the file's header, before decoding."""
         subject = f"a photo of {width} x {height} has"
         check_limit(tensor, subject, width * height, "pixels", "photo_pixels", self.photo_pixels)
+        if max(width, height) > _LONGEST_SIDE:
+            raise BadValueError(tensor, f"expected sides of at most {_LONGEST_SIDE:,} pixels, got {width} x {height}")

@@ -1,21 +1,17 @@
 """The first step of a pipeline: from encoded photos to a network's input, and the way back for its boxes."""
 
-import functools
-import io
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from boxsieve.core.errors import ConfigError
+from boxsieve.core.cores import usable_cores
+from boxsieve.core.errors import ConfigError, RefusalError
 from boxsieve.photos.limits import PhotoLimits
-from boxsieve.photos.reading import decode_photo, open_photo
 from boxsieve.photos.scaling import SCALERS
-from boxsieve.steps.base64_photos import decode_base64, refuse_base64, wants_base64
 from boxsieve.steps.canvas_config import IMAGES, read_canvas
+from boxsieve.steps.encoded_photos import decoded
 from boxsieve.steps.further_inputs import FURTHER_INPUTS, further_input
 from boxsieve.steps.limits import read_limits
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
@@ -50,10 +46,9 @@ class PreprocessStep:
         }
         self._pixel_outputs = PIXEL_TENSORS.keys() & config.outputs.keys()
         self._scaler, self._normalizer = SCALERS[self._canvas.filter](), Normalizer(self._canvas, resources.gpu)
-        # Pillow's own guard stays on for the readers that allocate early, but it must not undercut the limit.
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, self._limits.photo_pixels)
+        self._clock = resources.clock
         # Decoding releases the GIL. The count also bounds how many decoded photos are in memory at once.
-        self._threads = ThreadPoolExecutor(min(config.max_batch_size, len(os.sched_getaffinity(0))))
+        self._threads = ThreadPoolExecutor(min(config.max_batch_size, usable_cores()))
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         photos, answers = self._read_all(requests)
@@ -62,34 +57,36 @@ class PreprocessStep:
         return in_order(answers)
 
     def _read_all(self, requests: Sequence[Request]) -> tuple[dict[int, list[_Photo]], dict[int, Answer]]:
-        jobs: list[tuple[int, Callable[[], _Photo]]] = []
+        jobs = []
         for index, request in enumerate(requests):
             files = request.tensors[INPUT].ravel()
-            for row, encoded in enumerate(files):
-                name = INPUT if len(files) == 1 else f"{INPUT}[{row}]"
-                jobs.append((index, functools.partial(self._read, name, encoded, request.parameters)))
-        if len(jobs) > 1:  # a lone photo is not worth waking a thread
-            jobs = [(index, self._threads.submit(job).result) for index, job in jobs]
+            for row, sent in enumerate(files):
+                jobs.append((index, INPUT if len(files) == 1 else f"{INPUT}[{row}]", sent, request.parameters))
+        read_each = self._threads.map if len(jobs) > 1 else map  # a lone photo is not worth waking a thread
         photos: dict[int, list[_Photo]] = {index: [] for index in range(len(requests))}
         failed: dict[int, Answer] = {}
-        for index, finish in jobs:
-            try:
-                photos[index].append(finish())
-            except Exception as error:
-                failed.setdefault(index, error)
+        for (index, *_), result in zip(jobs, read_each(lambda job: self._read(*job[1:]), jobs), strict=True):
+            if isinstance(result, Exception):
+                failed.setdefault(index, result)
+            else:
+                photos[index].append(result)
         return {index: each for index, each in photos.items() if index not in failed}, failed
 
-    def _read(self, name: str, encoded: bytes, parameters: Mapping[str, Any]) -> _Photo:
-        if wants_base64(parameters):
-            encoded = decode_base64(encoded, name, self._limits)
-        else:
-            refuse_base64(encoded, name)
-        self._limits.check_bytes(name, len(encoded))
-        header = open_photo(io.BytesIO(encoded), name)
-        self._limits.check_pixels(name, *header.size)
-        photo = _in_grey(header, name) if self._canvas.channels == 1 else decode_photo(header, name)
-        placement = self._canvas.place(*photo.size)
-        return _Photo(ScaledPhoto(self._scaler.scale(photo, placement.width, placement.height), placement), photo.size)
+    def _read(self, name: str, sent: bytes, parameters: Mapping[str, Any]) -> _Photo | Exception:
+        try:
+            with (
+                self._clock.stage("decoding"),
+                decoded(sent, name, parameters, self._limits, grey=self._canvas.channels == 1) as photo,
+                self._clock.stage("scaling"),
+            ):
+                placement = self._canvas.place(*photo.size)
+                pixels = self._scaler.scale(photo, placement.width, placement.height)
+                return _Photo(ScaledPhoto(pixels, placement), photo.size)
+        except RefusalError as refusal:  # the frames behind it hold the decoder, and that the pixels
+            refusal.__cause__ = refusal.__context__ = None
+            return refusal.with_traceback(None)
+        except Exception as error:
+            return error
 
     def _answer(self, work: Sequence[tuple[Request, list[_Photo]]]) -> list[Answer]:
         wanting_images = [[each.scaled for each in photos] for request, photos in work if request.wants(IMAGES)]
@@ -115,12 +112,6 @@ class PreprocessStep:
             "output_size": [each.size[::-1] for each in photos],
         }
         return {name: np.array(values, np.float32) for name, values in rows.items()}
-
-
-def _in_grey(header: Image.Image, name: str) -> Image.Image:
-    """As OpenCV reads grey, which for a JPEG is its own luma. The scalers take three equal channels."""
-    header.draft("L", None)
-    return decode_photo(header, name).convert("L").convert("RGB")
 
 
 def _check_tensors(config: ModelConfig, outputs: dict[str, TensorConfig]) -> None:

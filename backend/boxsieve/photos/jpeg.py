@@ -37,7 +37,7 @@ def load_jpeg(photo: JpegImageFile) -> Image.Image:
         if "truncated" not in str(error):
             raise
         file.seek(0)
-        return _with_end_marker(file.read(), photo.mode)
+        return _with_end_marker(file.read(), photo)
     if photo.getpixel((photo.width - 1, photo.height - 1)) == _FILLER.get(photo.mode) and not file.closed:
         file.seek(0)
         if _MISSING_DATA.search(_first_warning(file.read() + _END)):
@@ -45,14 +45,16 @@ def load_jpeg(photo: JpegImageFile) -> Image.Image:
     return photo
 
 
-def _with_end_marker(encoded: bytes, mode: str) -> Image.Image:
+def _with_end_marker(encoded: bytes, unfinished: JpegImageFile) -> Image.Image:
     encoded += _END
     if not _has_every_scan(encoded):
         raise OSError(_TRUNCATED)
     if warning := _first_warning(encoded):
         raise OSError(f"the file has no end marker, and may be truncated: {warning}")
     photo = JpegWithoutResolution(io.BytesIO(encoded))
-    photo.draft(mode, None)
+    photo.draft(unfinished.mode, None)
+    if photo.size == unfinished.size:
+        photo.im = unfinished.im  # so that the pixels are not held twice
     photo.load()
     return photo
 

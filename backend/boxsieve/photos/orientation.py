@@ -5,7 +5,7 @@ from PIL.ExifTags import Base
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
-from boxsieve.photos.formats.png import read_late_metadata
+from boxsieve.photos.png import read_late_metadata
 
 UPRIGHT, QUARTER_TURNS = 1, (5, 6, 7, 8)
 _STATED_IN = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")  # keys of a photo's `info`
