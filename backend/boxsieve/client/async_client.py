@@ -25,10 +25,11 @@ class AsyncClient:
         *,
         headers: Mapping[str, str] | None = None,
         tls: Tls | bool = False,
+        trusted_network: bool = False,
         deadline: float = DEADLINE_SECONDS,
         wait: bool = False,
     ) -> None:
-        connection = Connection(url, headers or {}, tls)
+        connection = Connection(url, headers or {}, tls, trusted_network)
         self._session = Session(connection, Retries(connection, deadline, wait))
 
     async def __aenter__(self) -> Self:

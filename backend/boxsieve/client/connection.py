@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import enum
+import ipaddress
 import os
 import re
 from collections.abc import Mapping
@@ -21,6 +22,10 @@ _CHANNEL_OPTIONS = {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,  # else a server that is back goes unnoticed for up to two minutes
     "grpc.use_local_subchannel_pool": 1,  # else a new client inherits another's failed connection
+    # A balancer drops an idle connection without a word, usually after a minute or more. So close it before that.
+    "grpc.client_idle_timeout_ms": 25_000,
+    "grpc.keepalive_time_ms": 310_000,  # Triton hangs up on pings that are under 300 s apart, or come between calls
+    "grpc.keepalive_timeout_ms": 20_000,  # on Linux, also for any sent bytes that are not acknowledged
 }
 _CLOSING_SECONDS = 3  # for calls that nobody waits for any more
 
@@ -71,10 +76,16 @@ class Connection:
     cancelled, or whose gRPC deadline expires, can crash Triton 2.51. The server's queues bound how many there are.
     """
 
-    def __init__(self, url: str, headers: Mapping[str, str], tls: Tls | bool) -> None:
-        check_url(url)
+    def __init__(self, url: str, headers: Mapping[str, str], tls: Tls | bool, trusted_network: bool) -> None:
+        _check_url(url)
         self.url, self.has_answered, self._is_closed = url, False, False
         self._headers = [_checked_header(name, value) for name, value in headers.items()]
+        if headers and not (tls or trusted_network or _is_loopback(url)):
+            raise BadValueError(
+                "headers",
+                f"anyone on the way to {url} could read them: use TLS, "
+                "or say that the network is trusted, with --trusted-network or trusted_network=True",
+            )
         self._calls: set[grpc.Future] = set()
         self._channel = _open_channel(url, Tls() if tls is True else tls or None)
 
@@ -130,11 +141,21 @@ async def _ended(call: grpc.Future) -> None:
     await done.wait()
 
 
-def check_url(url: str) -> None:
+def _check_url(url: str) -> None:
     if "://" in url:
         raise BoxsieveError(
             f"url: expected the host and port of Triton's gRPC service, as in localhost:8001, got {url}"
         )
+
+
+def _is_loopback(url: str) -> bool:
+    """By the text alone: what another name resolves to may change before the connection is made."""
+    host = re.sub(r":[0-9]+$", "", url).removeprefix("[").removesuffix("]")
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost" or url.startswith(("unix:/", "unix-abstract:"))
+    return address.is_loopback or address.is_unspecified  # a connection to 0.0.0.0 stays here too
 
 
 def _checked_header(name: str, value: str) -> tuple[str, str]:
@@ -148,6 +169,8 @@ def _checked_header(name: str, value: str) -> tuple[str, str]:
 
 def _open_channel(url: str, tls: Tls | None) -> grpc.Channel:
     options: list[tuple[str, Any]] = list(_CHANNEL_OPTIONS.items())
+    if _is_loopback(url):  # else the environment's http_proxy would get photos and headers
+        options.append(("grpc.enable_http_proxy", 0))
     if tls is None:
         return grpc.insecure_channel(url, options)
     if (tls.certificate is None) != (tls.key is None):

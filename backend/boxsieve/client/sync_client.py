@@ -24,10 +24,12 @@ Result = TypeVar("Result")
 class Client:
     """Triton's gRPC service at `url`, as "host:port". Any number of threads may share one.
 
-    `headers` go with every call. `tls` is True, or a `Tls` with files. A request that meets a full queue, a timeout
-    in one, or a server that went away is sent again. It has `deadline` seconds in all, and as many again for each
-    request of this client that is ahead of it. An address that has never answered fails at once, unless `wait` says
-    that its server may still be starting.
+    `tls` is True, or a `Tls` with files. `headers` go with every call, and leave this machine only with `tls` or
+    `trusted_network`.
+
+    A request that meets a full queue, a timeout in one, or a server that went away is sent again. It has `deadline`
+    seconds in all, and as many again for each request of this client that is ahead of it. An address that has never
+    answered fails at once, unless `wait` says that its server may still be starting.
     """
 
     def __init__(
@@ -36,10 +38,13 @@ class Client:
         *,
         headers: Mapping[str, str] | None = None,
         tls: Tls | bool = False,
+        trusted_network: bool = False,
         deadline: float = DEADLINE_SECONDS,
         wait: bool = False,
     ) -> None:
-        self._client = AsyncClient(url, headers=headers, tls=tls, deadline=deadline, wait=wait)
+        self._client = AsyncClient(
+            url, headers=headers, tls=tls, trusted_network=trusted_network, deadline=deadline, wait=wait
+        )
         self._loop, self._lock = asyncio.new_event_loop(), threading.Lock()
         self._thread = threading.Thread(target=_run_loop, args=(self._loop, self._client), name="boxsieve", daemon=True)
         self._thread.start()
