@@ -7,6 +7,7 @@ small beside the picture, and is surest of those that a border cuts.
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -97,3 +98,11 @@ class StandIn(service_pb2_grpc.GRPCInferenceServiceServicer):
 
     def _outputs(self):
         return ["boxes", "scores", "classes", *self.further]
+
+
+def save_painted(path, class_id=0):
+    """A photo of 80 x 60 with one object, whose box is 20, 30, 40, 50. It is lossless under any name."""
+    pixels = np.zeros((60, 80, 3), np.uint8)
+    pixels[30:50, 20:40] = paint(1, class_id)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, "PNG")

@@ -149,7 +149,7 @@ def test_what_cannot_be_scored_is_named_and_fails_the_run(server, photos, capsys
         (["--class-names", "names.txt"], "share no class"),
         (["--class-names", "names.txt", "--num-classes", 4], "lists 3 names"),
         (["--keypoint-sigmas", "0.1"], "each of the labels' 2 keypoints, got 1"),
-        (["--model", "other", "--save", "new.json"], "has no model 'other'"),
+        (["--url", "http://localhost", "--save", "new.json"], "expected the host and port"),
     ],
 )
 def test_a_wrong_flag_is_refused_and_changes_no_file(flags, cause, server, photos, capsys):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # `--help` works without the client's extra
 
 def add_client_flags(parser: argparse.ArgumentParser, nms_description: str) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="NAME", help="a detector that boxsieve export wrote")
+    add("--model", required=True, action=flags.Once, metavar="NAME", help="a detector that boxsieve export wrote")
     add("--url", default="localhost:8001", help="host and port of Triton's gRPC service (default: %(default)s)")
     add("--concurrency", type=flags.positive, metavar="N", help="requests in flight (default: enough for two batches)")
     flags.add_nms_flags(parser, nms_description)
@@ -24,6 +24,7 @@ def add_client_flags(parser: argparse.ArgumentParser, nms_description: str) -> N
     add("--deadline", type=float, metavar="SECONDS", help="for a request in its turn, with retries (default: 300)")
     add("--wait", action="store_true", help="wait that long for a server that is still starting")
     add("--header", type=_header, action="append", metavar="'NAME: VALUE'", help="for a proxy; may be repeated")
+    add("--trusted-network", action="store_true", help="let headers travel beyond this machine without TLS")
     add("--tls", action="store_true", help="encrypt the connection; each of the next four implies it")
     add("--tls-ca", metavar="PEM", help="trust this authority, in place of the public ones")
     add("--tls-certificate", metavar="PEM", help="for a server that checks its clients")
@@ -45,7 +46,7 @@ def open_client(url: str, arguments: argparse.Namespace) -> "Client":
             url,
             headers=dict(getattr(arguments, "header", None) or ()),
             tls=tls if any(tls) else getattr(arguments, "tls", False),
-            **_given(arguments, "deadline", "wait"),
+            **_given(arguments, "deadline", "wait", "trusted_network"),
         )
 
 

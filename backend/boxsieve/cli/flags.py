@@ -1,19 +1,31 @@
-"""Argument types that `export`, `detect` and `demo` share."""
+"""What the commands share: printing, and argument types."""
 
 import argparse
 import re
 import sys
+from typing import Any
+
+from boxsieve.core.text_files import escaped
+
+
+class Once(argparse.Action):
+    """For a flag that a user may take to be repeatable. argparse would silently keep the last."""
+
+    def __call__(self, parser: argparse.ArgumentParser, given: Any, value: Any, flag: str | None = None) -> None:
+        if (first := getattr(given, self.dest)) not in (None, value):
+            parser.error(printable(f"{flag} takes one value, got {first} and {value}: run the command once for each"))
+        setattr(given, self.dest, value)
 
 
 def report(message: str) -> None:
     """Progress goes to standard error, which leaves standard output to results."""
-    print(message, file=sys.stderr, flush=True)
+    print("\n".join(map(escaped, message.split("\n"))), file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:
-    """The terminal may lack a label's letters, and a file's name need not be text at all."""
+    """The terminal may lack a label's letters or obey its controls, and a file's name need not be text at all."""
     encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return "\n".join(map(escaped, text.split("\n"))).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def size(text: str) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from boxsieve import __version__
+from boxsieve.cli.flags import report
 from boxsieve.core.errors import BoxsieveError
 
 COMMANDS = {
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except (BoxsieveError, OSError) as error:
-        print(f"boxsieve: {error}", file=sys.stderr)
+        report(f"boxsieve: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -1,26 +1,31 @@
 """Many photos and clips through one client: finding them, and reporting in order."""
 
 import contextlib
+import importlib.util
 import itertools
 import json
 import os
+import re
 import sys
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 from tqdm import tqdm
 
+from boxsieve.cli.drawn_files import DrawingFolder, is_drawn
 from boxsieve.cli.flags import printable, report
 from boxsieve.client import Client, Detections
-from boxsieve.client.drawing import save_picture
+from boxsieve.client.drawing import check_fonts, encode_picture
 from boxsieve.client.inputs import NamedBytes, PhotoLike, is_named_as_photo
 from boxsieve.client.options import DetectKeywords
 from boxsieve.core.errors import import_extra
+from boxsieve.core.files import files_below, naming_failures, replacing
+from boxsieve.core.text_files import escaped
 from boxsieve.photos.reading import FORMATS, NotAPhotoError, open_photo
 
-_LONGEST_STEM_BYTES = 230  # a file name has at most 255
+_NAMED_AS_CLIP = re.compile(r"\.(mp4|m4v|mov|3gp|mkv|webm|avi|m2?ts|mpe?g|flv|wmv|mxf|ogv|y4m)", re.IGNORECASE)
 
 
 def find_photos(arguments: Sequence[str]) -> list[str]:
@@ -32,16 +37,32 @@ def find_photos(arguments: Sequence[str]) -> list[str]:
         if not folder.is_dir():
             photos.append(argument)
             continue
-        files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-        visible = [path for path in files if not any(part[0] == "." for part in path.relative_to(folder).parts)]
+        visible = [path for path in files_below(folder) if not _is_special(path)]
         others = dict.fromkeys(path for path in visible if not _is_meant_as_photo(path))
         if len(others) == len(visible):
             photos.append(argument)
         elif others:
-            first, *rest = others
-            report(f"Skipped what is not a photo: {first}" + (f" and {len(rest)} more" if rest else ""))
+            _report_skipped("what is not a photo", list(others))
         photos += [str(path) for path in visible if path not in others]
     return photos
+
+
+def _is_special(path: Path) -> bool:
+    """Reading a pipe or a device may never end."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def _report_skipped(kind: str, files: Sequence[Path | str]) -> None:
+    report(escaped(f"Skipped {kind}: {files[0]}") + (f" and {len(files) - 1} more" if len(files) > 1 else ""))
+
+
+def _without_drawings(files: Sequence[str]) -> Sequence[str]:
+    """A folder or a shell's pattern also brings an earlier run's pictures. By themselves, they are meant."""
+    drawn = dict.fromkeys(filter(is_drawn, files))
+    others = [file for file in files if file not in drawn]
+    if drawn and others:
+        _report_skipped("what --draw wrote", list(drawn))
+    return others or files
 
 
 def _is_meant_as_photo(path: Path) -> bool:
@@ -67,13 +88,17 @@ def report_photos(
     in_flight: int | None = None,
 ) -> int:
     """Print the detections or error of every photo and clip, and return the exit status."""
-    client.describe(model)  # so that a wrong model leaves no folder behind
+    description = client.describe(model)  # first, so that a wrong model leaves no folder behind
+    if draw:
+        check_fonts(description.labels)
+        photos = _without_drawings(photos)
     clips = set(filter(_is_clip, photos))
-    pictures = _picture_paths(photos, clips, draw) if draw else [None] * len(photos)
-    run = _Run(client, model, keywords, as_json, in_flight)
+    if clips:
+        import_extra("av", "video")
+    run = _Run(client, model, keywords, as_json, in_flight, DrawingFolder(draw) if draw else None)
     failures, alone = 0, len(photos) == 1 and bool(clips)  # a clip has a bar of its own
     with tqdm(total=len(photos), unit="file" if clips else "photo", disable=alone or None, leave=False) as progress:
-        for are_clips, files in itertools.groupby(zip(photos, pictures, strict=True), lambda each: each[0] in clips):
+        for are_clips, files in itertools.groupby(photos, clips.__contains__):
             with contextlib.closing((run.report_clips if are_clips else run.report_photos)(list(files))) as successes:
                 for succeeded in successes:
                     failures += not succeeded
@@ -84,24 +109,25 @@ def report_photos(
 
 
 class _Run(NamedTuple):
-    """Each file comes with the path to draw it in. The methods print, and yield whether a file succeeded."""
+    """The methods print, and yield whether a file succeeded."""
 
     client: Client
     model: str
     keywords: DetectKeywords
     as_json: bool
     in_flight: int | None
+    drawings: DrawingFolder | None
 
-    def report_photos(self, files: Sequence[tuple[str, Path | None]]) -> Generator[bool, None, None]:
-        to_send, to_draw = itertools.tee(_readable_twice(photo) if picture else photo for photo, picture in files)
+    def report_photos(self, files: Sequence[str]) -> Generator[bool, None, None]:
+        to_send, to_draw = itertools.tee(_readable_twice(photo) if self.drawings else photo for photo in files)
         outcomes = self.client.detect_many(
             self.model, to_send, in_flight=self.in_flight, return_errors=True, **self.keywords
         )
         with contextlib.closing(outcomes):
-            for (photo, picture), outcome, source in zip(files, outcomes, to_draw, strict=True):
+            for photo, outcome, source in zip(files, outcomes, to_draw, strict=True):
                 try:
                     found = _checked(photo, outcome)
-                    picture = picture and save_picture(found.draw(source), picture)
+                    picture = _save(found.draw(source), photo, self.drawings) if self.drawings else None
                 except (ValueError, OSError) as error:
                     self._print_error(photo, error)
                     yield False
@@ -113,16 +139,19 @@ class _Run(NamedTuple):
                     )
                     yield True
 
-    def report_clips(self, files: Sequence[tuple[str, Path | None]]) -> Generator[bool, None, None]:
-        detect_in_clip = import_extra("boxsieve.cli.video_run", "client").detect_in_clip
-        for clip, drawn in files:
-            frames = detect_in_clip(self.client, self.model, clip, self.keywords, drawn=drawn, in_flight=self.in_flight)
+    def report_clips(self, files: Sequence[str]) -> Generator[bool, None, None]:
+        detect_in_clip = import_extra("boxsieve.cli.video_run", "video").detect_in_clip
+        for clip in files:
             try:
-                with contextlib.closing(frames):
-                    for number, (time, found) in enumerate(frames):
-                        line = {"image": clip, "frame": number, "time": round(time, 6)}
-                        name = f"{clip}, frame {number}"
-                        _print(json.dumps(line | found.as_json()) if self.as_json else _as_text(name, found, None))
+                with self.drawings.writing(clip, ".mp4") if self.drawings else contextlib.nullcontext() as drawn:
+                    frames = detect_in_clip(
+                        self.client, self.model, clip, self.keywords, drawn=drawn, in_flight=self.in_flight
+                    )
+                    with contextlib.closing(frames):
+                        for number, (time, found) in enumerate(frames):
+                            line = {"image": clip, "frame": number, "time": round(time, 6)}
+                            name = f"{clip}, frame {number}"
+                            _print(json.dumps(line | found.as_json()) if self.as_json else _as_text(name, found, None))
             except BrokenPipeError:
                 raise
             except (ValueError, OSError) as error:
@@ -130,24 +159,36 @@ class _Run(NamedTuple):
                 yield False
             else:
                 if drawn and not self.as_json:
-                    _print(f"  drawn in {drawn}")
+                    _print(escaped(f"  drawn in {drawn}"))
                 yield True
 
     def _print_error(self, file: str, error: Exception) -> None:
         if self.as_json:
             _print(json.dumps({"image": file, "error": str(error)}))
-        tqdm.write(f"boxsieve: {error}", file=sys.stderr)
+        tqdm.write(escaped(f"boxsieve: {error}"), file=sys.stderr)
 
 
 def _print(text: str) -> None:
-    tqdm.write(printable(text))
-    sys.stdout.flush()
+    with naming_failures("standard output"):
+        tqdm.write(printable(text))
+        sys.stdout.flush()
+
+
+def _save(picture: Image.Image, photo: str, folder: DrawingFolder) -> Path:
+    encoded, suffix = encode_picture(picture)
+    with folder.writing(photo, suffix) as path, replacing(path) as draft:
+        draft.write_bytes(encoded)
+    return path
 
 
 def _is_clip(file: str) -> bool:
     if not os.path.isfile(file) or _is_meant_as_photo(Path(file)):
         return False
-    return bool(import_extra("boxsieve.cli.video_run", "client").is_meant_as_clip(file))
+    if _NAMED_AS_CLIP.fullmatch(Path(file).suffix):  # so that a broken clip fails as a clip
+        return True
+    if importlib.util.find_spec("av") is None:  # only the name is a reason to ask for the extra
+        return False
+    return bool(import_extra("boxsieve.cli.video_run", "video").is_meant_as_clip(file))
 
 
 def _readable_twice(photo: str) -> PhotoLike:
@@ -165,24 +206,6 @@ def _checked(photo: str, outcome: Detections | Exception) -> Detections:
     return outcome
 
 
-def _picture_paths(photos: Sequence[str], clips: Collection[str], folder: Path) -> list[Path | None]:
-    """Name each picture after its photo. None overwrites a photo or another picture of this run."""
-    folder.mkdir(parents=True, exist_ok=True)
-    taken = {Path(photo).resolve() for photo in photos}
-    numbers: dict[tuple[str, str], Iterator[int]] = {}
-    pictures: list[Path | None] = []
-    for photo in photos:
-        stem = os.fsencode(Path(photo).stem)[:_LONGEST_STEM_BYTES].decode(errors="ignore")
-        suffixes = (".mp4",) if photo in clips else (".jpg", ".png")  # `save_picture` chooses
-        for number in numbers.setdefault((stem, suffixes[0]), itertools.count(1)):
-            picture = folder / ((f"{stem}_boxes" if number == 1 else f"{stem}_boxes_{number}") + suffixes[0])
-            if not any(picture.with_suffix(suffix).resolve() in taken for suffix in suffixes):
-                break
-        taken.add(picture.resolve())
-        pictures.append(picture)
-    return pictures
-
-
 def _as_text(photo: str, found: Detections, picture: Path | None) -> str:
     count = len(found)
     lines = [f"{photo} ({found.width} x {found.height}): {count} {'object' if count == 1 else 'objects'}"]
@@ -191,4 +214,4 @@ def _as_text(photo: str, found: Detections, picture: Path | None) -> str:
         lines.append(f"  {label:<{width}}  {score:.2f}  [{', '.join(f'{value:.0f}' for value in box)}]")
     if picture is not None:
         lines.append(f"  drawn in {picture}")
-    return "\n".join(lines)
+    return "\n".join(map(escaped, lines))

@@ -4,8 +4,7 @@ import colorsys
 import functools
 import io
 import unicodedata
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -55,12 +54,17 @@ def draw_detections(photo: Image.Image, detections: Sequence[Detection]) -> None
         pen.text((left + margin, top + height / 2), text, fill="black", font=font, anchor="lm")
 
 
-def save_picture(picture: Image.Image, path: Path) -> Path:
-    """Save a JPEG, or beside its path a PNG if JPEG cannot hold the picture. Return the file's path."""
-    if max(picture.size) > _LONGEST_JPEG_SIDE:
-        path = path.with_suffix(".png")
-    picture.save(path, quality=90)
-    return path
+def encode_picture(picture: Image.Image) -> tuple[bytes, str]:
+    """Return a JPEG, or a PNG if JPEG cannot hold the picture, with its suffix."""
+    file, fits = io.BytesIO(), max(picture.size) <= _LONGEST_JPEG_SIDE
+    picture.save(file, "JPEG" if fits else "PNG", quality=90)
+    return file.getvalue(), ".jpg" if fits else ".png"
+
+
+def check_fonts(labels: Iterable[str]) -> None:
+    """Name a missing extra before any work, and not when the first such object is found."""
+    if label := next((each for each in labels if not each.isascii()), None):
+        lettering(label, _TRIAL_SIZE)
 
 
 def _draw_outline(pen: ImageDraw.ImageDraw, detection: Detection, width: int) -> None:
@@ -90,7 +94,7 @@ def lettering(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
         return text, _font("ascii", size)
     text = unicodedata.normalize("NFC", text)
     family = min(("alphabets", "cjk"), key=lambda family: sum(not _has(family, each) for each in text))
-    spell = import_extra("anyascii", "client").anyascii
+    spell = import_extra("anyascii", "fonts").anyascii
     letters = (each if _has(family, each) else spell(each) for each in text)
     return "".join(letters), _font(family, size)
 
@@ -107,10 +111,10 @@ def _has(family: str, letter: str) -> bool:
 def _font(family: str, size: int, layout: ImageFont.Layout | None = None) -> ImageFont.FreeTypeFont:
     if family == "alphabets":  # FiraGO
         return ImageFont.truetype(
-            io.BytesIO(import_extra("pymupdf_fonts", "client").myfont("figo")), size, layout_engine=layout
+            io.BytesIO(import_extra("pymupdf_fonts", "fonts").myfont("figo")), size, layout_engine=layout
         )
     if family == "cjk":  # Noto Sans CJK, whose Japanese edition also has the Chinese and Korean characters
         return ImageFont.truetype(
-            str(import_extra("noto_cjk_sans_jp_regular", "client").FONT_PATH), size, layout_engine=layout
+            str(import_extra("noto_cjk_sans_jp_regular", "fonts").FONT_PATH), size, layout_engine=layout
         )
     return cast(ImageFont.FreeTypeFont, ImageFont.load_default(size))

@@ -9,6 +9,14 @@ from typing import Any
 
 from boxsieve.core.errors import BoxsieveError, import_extra
 
+# Controls, line separators, and the marks that reverse the direction of what follows.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def escaped(text: str) -> str:
+    """Spell out what a terminal would obey, so that a name or label stays text, on one line."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 def read_text(path: Path) -> str:
     """Read UTF-8, or UTF-16 as Windows PowerShell's `>` writes it."""
