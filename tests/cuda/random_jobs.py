@@ -129,7 +129,11 @@ class RandomJob:
             None if self.soft else pick([None, 600, 1030] if self.large else [None, None, 1, 40]),
             False,
         )
-        return lambda a: j.Select(*settings, *(view(a) for view in views), self.end_to_end)
+        by_label = self.grouping is j.Grouping.LABEL and settings[2] == 1  # in place of skipping a class that it lacks
+        labels = (
+            {"threshold": (0.1, None, 0.7, 0.3), "enabled_classes": (1, 2, 3), "label_count": 4} if by_label else {}
+        )
+        return lambda a: j.Select(*settings, *(view(a) for view in views), self.end_to_end)._replace(**labels)
 
     def _decode(self):
         pick = self.pick

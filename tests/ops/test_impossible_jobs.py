@@ -70,7 +70,7 @@ def job(**changes):
     return Job(**{"images": N, "levels": (LEVEL,), "rules": Rules(), **layout(SCORES), **changes})
 
 
-WHEN_MADE = [
+CONTRADICTIONS = [
     ("`score_test` needs a member of ScoreTest", {"rules": Rules(IouTest.AT_LEAST)}),
     ("`method` needs a member of Method, got <Grouping", {"suppress": Suppress(Grouping.CLASS)}),
     ("`shape` needs a member of Shape, got 0", {"decode": Decode(0)}),
@@ -80,6 +80,7 @@ WHEN_MADE = [
     ("`rows_end_to_end` needs `row_counts`", {"select": Select(rows_end_to_end=True)}),
     ("no other view by row", {"select": END_TO_END._replace(row_weights=BY_ROW)}),
     ("no other view by row", {"select": END_TO_END, "levels": (ANCHORED,), "decode": Decode(coding=Coding.DELTAS)}),
+    ("`label_count` needs `labels`", {"select": Select(label_count=2)}),
     ("`in_row_order` needs", {"select": Select(in_row_order=True, top_k=2), "suppress": Suppress(Method.NONE)}),
     ("forgets the scores", {"select": Select(in_row_order=True), "suppress": Suppress(Method.NONE)}),
     ("Shape.ROTATED has no Coding.CENTRE_SIZE", {"decode": Decode(Shape.ROTATED, Coding.CENTRE_SIZE)}),
@@ -131,7 +132,7 @@ WHEN_MADE = [
     ("must not wait", {"padded_layout": Layout(only, Placement.TRIMMED, 5, (SCORES,))}),
 ]
 
-WHEN_PLANNED = [
+MISFITS = [
     ("`per_image` is negative", {"limit": Limit(-1)}),
     ("`top_k` is negative", {"select": Select(top_k=-1)}),
     ("`grid_width` is negative", {"levels": (LEVEL._replace(rows=-1),)}),
@@ -171,29 +172,20 @@ def test_the_jobs_that_the_cases_start_from_are_possible(changes):
     assert len(Plan(made, made.layout, 0).records) == 1
 
 
-@pytest.mark.parametrize(("reason", "changes"), WHEN_MADE, ids=[reason for reason, _ in WHEN_MADE])
-def test_parts_that_contradict_each_other_are_rejected_as_the_job_is_made(reason, changes):
-    with rejected(reason):
-        job(**changes)
-    with rejected(reason):
-        job()._replace(**changes)
-
-
-@pytest.mark.parametrize(("reason", "changes"), WHEN_PLANNED, ids=[reason for reason, _ in WHEN_PLANNED])
-def test_sizes_that_do_not_fit_are_rejected_before_an_engine_runs(reason, changes):
+@pytest.mark.parametrize(("reason", "changes"), [pytest.param(*each, id=each[0]) for each in CONTRADICTIONS + MISFITS])
+def test_parts_and_sizes_that_do_not_fit_are_rejected_before_an_engine_runs(reason, changes):
     made = job(**changes)
     with rejected(reason):
         Plan(made, made.layout, 0)
 
 
-def test_the_error_points_at_the_operator_and_does_not_blame_its_caller():
+def test_the_error_does_not_blame_the_caller_of_the_operator():
     @operator("scores")
     def forgetful(scores):
         return Job(1, (Level(3, 1, scores.view("r")),), Rules(), detections(3))
 
     with rejected("suppression and `min_size` need `boxes`; Field.BOX needs `boxes`") as raised:
         forgetful.function()(np.ones(3, np.float32))
-    assert "forgetful" in [entry.name for entry in raised.traceback]
     assert not isinstance(raised.value, RefusalError)
 
 

@@ -4,12 +4,9 @@ A candidate is a (row, class) pair of one level of one image. Its rank is its pl
 candidates are sorted by descending score, with ties settled by `Rules.ties_by_class`.
 """
 
-# ruff: noqa: RUF009 (the defaults of `Job` are named tuples, which cannot change)
-
-import dataclasses
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,7 +33,7 @@ class Level(NamedTuple):
 class Select(NamedTuple):
     """Which pairs are candidates. A NaN score never is."""
 
-    threshold: float | tuple[float, ...] | None = None  # one for all, or one per class
+    threshold: float | tuple[float | None, ...] | None = None  # one for all, or one per class
     enabled_classes: tuple[int, ...] | None = None
     skipped_class: int = -1
     best_class_only: bool = False  # a row stands only under its best class, whose own threshold then applies
@@ -46,6 +43,9 @@ class Select(NamedTuple):
     row_gate: View | None = None  # [n, r]: only rows with a value >= 0 take part
     row_counts: View | None = None  # [n]: only this many leading rows of each image take part
     rows_end_to_end: bool = False  # an image's rows start where those of the image before it end
+    # If positive, `threshold` and `enabled_classes` go by a row's label, as an integer, and are for this many labels.
+    # The last also stands for every label outside them.
+    label_count: int = 0
 
 
 class Shape(IntEnum):
@@ -178,9 +178,8 @@ class Layout(NamedTuple):
     extras: View | None = None  # [n, r, i]
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Job:
-    """Not every mix of these parts has a meaning. Making one that has none raises `ValueError`: see `job_checks.py`."""
+class Job(NamedTuple):
+    """Not every mix of these parts has a meaning. Planning one without raises `ValueError`: see `job_checks.py`."""
 
     images: int
     levels: tuple[Level, ...]
@@ -195,15 +194,6 @@ class Job:
     output_transform: View | None = None  # [n, i]: scale x, scale y, offset x, offset y
     output_size: View | None = None  # [n, i]: height, width; clips upright boxes
     value_checks: tuple[tuple[Operand, Callable[[np.ndarray], None]], ...] = ()  # skipped where they would wait
-
-    def __post_init__(self) -> None:
-        from boxsieve.core.job_checks import check_job  # which needs this file's types
-
-        check_job(self)
-
-    def _replace(self, **changes: Any) -> "Job":
-        """As the method of its parts, which are named tuples."""
-        return dataclasses.replace(self, **changes)
 
     @property
     def metric(self) -> Metric:

@@ -1,7 +1,6 @@
 """The jobs that have no meaning. An engine checks nothing, so it would misread one, ignore a part of it, or overrun.
 
-`check_job` runs whenever a `Job` is made. It compares no sizes, since those may be symbols that torch is tracing.
-`check_sizes` runs when a plan is made. Either error is a bug in an operator, never its caller's fault.
+They are rejected when a plan is made. The error is a bug in an operator, never its caller's fault.
 """
 
 import math
@@ -44,17 +43,14 @@ _SUMMED = (DType.FLOAT32, DType.INT32)  # what both engines can add one to
 _TYPES = {Field.SCORE: _FLOAT, Field.BOX: _FLOAT, Field.CLASS_COUNTS: _SUMMED}
 
 
-def check_job(job: Job) -> None:
-    _reject(list(_enum_faults(job)))  # the other checks rely on those
+def check_job(job: Job, layout: Layout) -> None:
+    _reject(list(_enum_faults(job)))  # each group of checks relies on the one before
     faults = [*_select_faults(job), *_decode_faults(job), *_suppress_faults(job), *_layout_faults(job, job.layout)]
     if job.padded_layout is not None:
         faults += _layout_faults(job, job.padded_layout)
         if job.padded_layout.placement is Placement.TRIMMED:
             faults.append("`padded_layout` must not wait for the device, so it cannot be Placement.TRIMMED")
     _reject(faults)
-
-
-def check_sizes(job: Job, layout: Layout) -> None:
     faults = [*_count_faults(job, layout), *_width_faults(job, layout), *_overrun_faults(job, layout)]
     for level in job.levels:
         faults += _level_faults(job, layout, level)
@@ -97,6 +93,8 @@ def _select_faults(job: Job) -> Iterator[str]:
             yield "`rows_end_to_end` needs `row_counts`"
         if by_row or any(level.anchors or level.variances for level in levels):
             yield "`rows_end_to_end` moves only `scores` and `boxes`, so no other view by row can come with it"
+    if select.label_count and not job.suppress.labels:
+        yield "`label_count` needs `labels`"
     if select.in_row_order and (len(levels) > 1 or select.top_k is not None or job.suppress.method is not Method.NONE):
         yield "`in_row_order` needs one level, no `top_k` and Method.NONE"
 
@@ -204,6 +202,7 @@ def _count_faults(job: Job, layout: Layout) -> Iterator[str]:
     for name, count in (
         ("images", job.images),
         ("capacity", layout.capacity),
+        ("label_count", job.select.label_count),
         ("top_k", job.select.top_k),
         ("per_image", job.limit.per_image),
         ("per_class", job.limit.per_class),
@@ -241,10 +240,11 @@ def _level_faults(job: Job, layout: Layout, level: Level) -> Iterator[str]:
         yield "`grid_width` needs a Coding with anchors"
     if job.suppress.grouping is Grouping.LABEL and classes != 1:
         yield f"Grouping.LABEL needs one class, got {classes}"
-    if isinstance(select.threshold, tuple) and len(select.threshold) != classes:
-        yield f"`threshold` has {len(select.threshold)} values for {classes} classes"
-    if select.enabled_classes and not 0 <= min(select.enabled_classes) <= max(select.enabled_classes) < classes:
-        yield f"`enabled_classes` are not all among the {classes} classes"
+    floors = select.label_count or classes
+    if isinstance(select.threshold, tuple) and len(select.threshold) != floors:
+        yield f"`threshold` has {len(select.threshold)} values for {floors} classes"
+    if select.enabled_classes and not 0 <= min(select.enabled_classes) <= max(select.enabled_classes) < floors:
+        yield f"`enabled_classes` are not all among the {floors} classes"
     if select.rows_end_to_end and any(view.image_stride for view in (level.scores, level.boxes) if view):
         yield "with `rows_end_to_end`, `scores` and `boxes` have no image axis"
     if layout.placement is Placement.AT_RANK:

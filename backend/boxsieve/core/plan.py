@@ -10,7 +10,7 @@ import numpy as np
 
 from boxsieve.core.errors import BadValueError
 from boxsieve.core.job import MAX_COLUMNS, Job, Layout, Level, Method, Output, output_shapes
-from boxsieve.core.job_checks import check_sizes
+from boxsieve.core.job_checks import check_job
 from boxsieve.core.operand import ITEM_SIZES, NeedsCopy, View, constant
 from boxsieve.core.records import InputAddress, OutputAddress, offset_of, offsets_of, packed
 from boxsieve.core.rules import IouTest, to_float32
@@ -43,10 +43,10 @@ class Plan:
     def __init__(self, job: Job, layout: Layout, array_count: int) -> None:
         self.job, self.layout = job, layout
         self.pairs = sum(level.rows * level.classes for level in job.levels)  # at most, per image
-        _check_size("boxes times classes per image", max(self.pairs, *(level.rows for level in job.levels)))
+        _check_size("boxes times classes per image", max([self.pairs, *(level.rows for level in job.levels)]))
         _check_size("output rows per image", layout.capacity)
         _check_size("images", job.images)
-        check_sizes(job, layout)
+        check_job(job, layout)
         self.constants: list[np.ndarray] = []  # they follow the call's own arrays in `bind_inputs`
         self.cache: dict[object, Any] = {}  # what a space or an engine derives from the plan and keeps
         self.shapes = output_shapes(layout, job.images)
@@ -108,13 +108,14 @@ class Plan:
 
     def _select(self, level: Level) -> SelectRecord:
         job, select = self.job, self.job.select
-        floor, class_floors = _floors(job, level.classes)
+        floor, class_floors = _floors(job, select.label_count or level.classes)
         return SelectRecord(
             class_floors=self._view(class_floors),
             row_weights=self._view(select.row_weights),
             row_gate=self._view(select.row_gate),
             row_counts=self._view(select.row_counts),
             floor=floor,
+            label_count=select.label_count,
             skipped_class=select.skipped_class,
             top_k=_top_k(job, level),
             best_class_only=select.best_class_only,

@@ -45,6 +45,7 @@ class SelectRecord(NamedTuple):
     row_gate: ViewRecord
     row_counts: ViewRecord  # untrusted: each is clamped to between 0 and the rows that are left
     floor: float  # a score passes at `score >= floor`
+    label_count: int  # if positive, the length of `class_floors`, which then go by label
     skipped_class: int
     top_k: int  # at most rows * classes
     best_class_only: bool

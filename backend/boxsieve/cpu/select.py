@@ -22,7 +22,7 @@ from boxsieve.cpu.intrinsics import (
 )
 from boxsieve.cpu.keys import INDEX_MASK, indexing, key_class, key_row, key_score, make_key, sort_keys
 from boxsieve.cpu.memory import Record, lanes_at, reserve, take
-from boxsieve.cpu.views import half_to_float, read_float, row_offset
+from boxsieve.cpu.views import half_to_float, read_float, read_integer, row_offset
 
 _WORD = np.dtype([("hits", "i8"), ("scores", "i8"), ("weight", "f4"), ("position", "i4")], align=True)  # of 64 scores
 _WORDS = 64  # one bit each in an int64
@@ -181,12 +181,22 @@ def _best_of_each_row(job: Record, image: Image, keys: Pointer, count: int, work
 
 
 @inlined
+def _floor_of_label(job: Record, image: Image, row: int) -> int:
+    labels, last = job.suppress.labels, int64(job.select.label_count) - 1
+    label = read_integer(labels, row_offset(labels, image.number, row))
+    return label if 0 <= label < last else last
+
+
+@inlined
 def _apply_floors_and_gate(job: Record, image: Image, keys: Pointer, count: int) -> int:
     layout, floors, gate, kept = indexing(job), job.select.class_floors, job.select.row_gate, 0
     for index in range(count):
         key, passes = keys[index], True
         if floors.address:
-            passes = key_score(key) >= read_float(floors, key_class(key, layout) * floors.class_stride)
+            place = int64(key_class(key, layout))
+            if job.select.label_count:
+                place = _floor_of_label(job, image, key_row(key, layout))
+            passes = key_score(key) >= read_float(floors, place * floors.class_stride)
         if gate.address:
             passes &= read_float(gate, row_offset(gate, image.number, key_row(key, layout))) >= 0
         keys[kept] = key

@@ -155,7 +155,7 @@ class Operator(Generic[P]):
     ) -> tuple[Job, Layout]:
         """Describe a call whose arrays are `Operand`s. Its result's shapes follow by `output_shapes`."""
         job = self.describe(**{name: value for name, value in arguments.items() if name not in _OUTPUT_TENSORS})  # type: ignore[call-arg]
-        changes: dict[str, Any] = {}  # made at once, since each new job is checked
+        changes: dict[str, Any] = {}
         if (transform := arguments.get("output_transform")) is not None:
             expect_shape(transform, "N,4", N=job.images)
             changes.update(output_transform=transform.view("ni"))

@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from boxsieve.core.errors import ConfigError, check_limit
 from boxsieve.core.job import Grouping, Job, Layout, Method, Placement, output_shapes
 from boxsieve.core.metric import Metric
@@ -89,7 +87,7 @@ def worst_case_comparisons(job: Job, layout: Layout) -> int:
         candidates = _least(level.rows * (1 if select.best_class_only else level.classes), select.top_k)
         if suppress.method is Method.NONE or layout.placement is Placement.EVERY_BOX:
             kept = 0
-        elif soft and np.min(select.threshold or 0) < 0:
+        elif soft and _lowest(select.threshold) < 0:
             kept = level.rows  # decay raises negative scores, so soft-NMS cannot stop at the limit
         elif suppress.method is Method.FAST:  # every better box suppresses: on average, half of a group
             kept = (level.rows if suppress.grouping is Grouping.CLASS else candidates) // 2
@@ -101,6 +99,11 @@ def worst_case_comparisons(job: Job, layout: Layout) -> int:
             kept = _least(candidates, limit.per_image)
         comparisons += candidates * (_SORTING_COST + cost * min(kept, candidates))
     return comparisons
+
+
+def _lowest(threshold: float | tuple[float | None, ...] | None) -> float:
+    thresholds = threshold if isinstance(threshold, tuple) else (threshold,)
+    return min(-math.inf if each is None else each for each in thresholds)
 
 
 def _least(count: int, *limits: int | None) -> int:

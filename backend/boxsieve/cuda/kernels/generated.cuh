@@ -29,7 +29,7 @@ constexpr int IMAGE_BYTES = 48;
 constexpr int SEGMENT_BYTES = 48;
 constexpr int GROUP_BYTES = 120;
 constexpr int INLINE_RECORDS = 9;
-constexpr int INLINE_TABLE_BYTES = 8784;
+constexpr int INLINE_TABLE_BYTES = 8856;
 constexpr int MAX_ARGUMENT_BYTES = 32764;
 
 enum class DType : int {
@@ -71,6 +71,7 @@ struct SelectRecord {
   ViewRecord row_gate;
   ViewRecord row_counts;
   float floor;
+  int label_count;
   int skipped_class;
   int top_k;
   bool best_class_only;
@@ -78,7 +79,7 @@ struct SelectRecord {
   bool rows_end_to_end;
   bool ties_by_class;
 };
-static_assert(sizeof(SelectRecord) == 144, "its size in Python");
+static_assert(sizeof(SelectRecord) == 152, "its size in Python");
 
 enum class Shape : int {
   UPRIGHT = 0,
@@ -217,7 +218,7 @@ struct JobRecord {
   int image_limit;
   int class_limit;
 };
-static_assert(sizeof(JobRecord) == 840, "its size in Python");
+static_assert(sizeof(JobRecord) == 848, "its size in Python");
 
 enum class Route : int {
   NARROW = 0,

@@ -19,10 +19,19 @@ DEVICE bool passes_floor(const SelectRecord& rule, int class_index, float score)
   return score >= rule.floor && class_index != rule.skipped_class;
 }
 
+DEVICE int floor_of_label(const JobRecord& job, const RowRange& range, int row) {
+  const i64 label = read_integer(job.suppress.labels, offset_of(job.suppress.labels, range.image, row));
+  const int last = job.select.label_count - 1;
+  return 0 <= label && label < last ? int(label) : last;
+}
+
 // The tests that need another load.
-DEVICE bool passes_lookups(const SelectRecord& rule, const RowRange& range, Pair pair, float score) {
-  const ViewRecord &floors = rule.class_floors, &gate = rule.row_gate;
-  if (floors.address && !(score >= read_float(floors, offset_of(floors, 0, 0, pair.class_index)))) return false;
+DEVICE bool passes_lookups(const JobRecord& job, const RowRange& range, Pair pair, float score) {
+  const ViewRecord &floors = job.select.class_floors, &gate = job.select.row_gate;
+  if (floors.address) {
+    const int place = job.select.label_count ? floor_of_label(job, range, pair.row) : pair.class_index;
+    if (!(score >= read_float(floors, offset_of(floors, 0, 0, place)))) return false;
+  }
   return !gate.address || read_float(gate, offset_of(gate, range.image, pair.row)) >= 0.0f;
 }
 
@@ -96,7 +105,7 @@ DEVICE void select_pairs(const JobRecord& job, const Segment& segment, int first
 #pragma unroll
   for (int i = 0; i < SCORES_EACH; ++i) {
     const bool passes = (in_range >> i & 1) && passes_floor(rule, pairs[i].class_index, scores[i]) &&
-                        passes_lookups(rule, range, pairs[i], scores[i]);
+                        passes_lookups(job, range, pairs[i], scores[i]);
     keys[i] = passes ? candidate_key(job, range, pairs[i], scores[i]) : NO_KEY;
   }
   append_keys(segment, keys, pairs);
@@ -140,7 +149,7 @@ DEVICE void select_best_classes(const JobRecord& job, const Segment& segment, in
 #pragma unroll
   for (int other = 0; other < SLICES; ++other) best = min(best, best_of_slice[other][lane_index()]);
   const Pair pairs[] = {{first_row + lane_index(), tie_of(best)}};
-  const bool passes = best != NO_KEY && passes_lookups(job.select, range, pairs[0], score_of(best));
+  const bool passes = best != NO_KEY && passes_lookups(job, range, pairs[0], score_of(best));
   const Key keys[] = {passes ? candidate_key(job, range, pairs[0], score_of(best)) : NO_KEY};
   append_keys(segment, keys, pairs);
 }
