@@ -5,7 +5,6 @@ The status is 0 if every chosen part passed, 1 if one failed or there is no GPU,
 
 import argparse
 import contextlib
-import math
 import os
 import re
 import shlex
@@ -137,7 +136,7 @@ def main() -> int:
     add = parser.add_argument
     add("out", nargs="?", type=Path, default=ROOT / "out" / "gpu-report", metavar="DIR", help="default: out/gpu-report")
     add("--parts", nargs="+", choices=names, default=names, metavar="NAME", help=f"default: {' '.join(names)}")
-    add("--budget", type=float, default=math.inf, metavar="S", help="end within this many seconds")
+    add("--budget", type=float, default=570, metavar="S", help="end within this many seconds (default: %(default)s)")
     add("--archives", type=Path, metavar="DIR", help="those of scripts/pack_offline.py (default: build/offline)")
     add("--work", type=Path, default=ROOT / "build" / "gpu-report", metavar="DIR", help="where they are unpacked")
     arguments = parser.parse_args()

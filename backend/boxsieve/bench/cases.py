@@ -60,6 +60,7 @@ _RPN = {"before": 6000, "after": 1000, "iou": 0.7}
 _BOX_HEAD = {"score_thresh": 0.05, "nms": 0.5, "detections_per_im": 100, "legacy_plus_one": False}
 _UNORDERED = per_image(2, ordered=False)
 _DENSE_ONNX = _onnx("dense 0.001", inputs.dense_class_major, 100, 0.001)
+EVERY_CANDIDATE = _efficient(0.001)  # a workload on a GPU, where ONNX Runtime is no peer
 
 WORKLOADS = (
     Case(
@@ -117,7 +118,7 @@ HARD = (
 )
 
 OTHER_OPERATORS = (
-    _efficient(0.001),
+    EVERY_CANDIDATE,
     _onnx("dense 0.25", inputs.dense_class_major, 100, 0.25),
     _DENSE_ONNX._replace(operator="tvm_all_class_nms", read=answers.all_class_indices),
     Case(

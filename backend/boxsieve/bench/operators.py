@@ -13,7 +13,7 @@ import boxsieve
 from boxsieve.bench.answers import differing_images
 from boxsieve.bench.cases import Case
 from boxsieve.bench.inputs import Inputs
-from boxsieve.bench.timing import TimedCall, interleaved_milliseconds, replay_milliseconds
+from boxsieve.bench.timing import TimedCall, interleaved_milliseconds, kernel_microseconds, replay_milliseconds
 from boxsieve.cpu.engine import CPU_ENGINE
 from boxsieve.cuda.idle_device import IDLE_DEVICE, idle_array
 
@@ -54,7 +54,9 @@ def measure(case: Case, batch: int, settings: Settings) -> dict[str, Any]:
     row["times_faster"] = row["peer_ms"] / row["boxsieve_ms"]
     if on_gpu:
         padded = getattr(boxsieve.padded, case.operator)
-        row["replay_ms"] = replay_milliseconds([partial(padded, **each, **case.parameters) for each in tensors])
+        runs = [partial(padded, **each, **case.parameters) for each in tensors]
+        row["replay_ms"] = replay_milliseconds(runs)
+        row["kernels_us"] = ", ".join(f"{name} {time:.1f}" for name, time in kernel_microseconds(runs[0]).items())
     return row
 
 

@@ -28,6 +28,7 @@ _HEADINGS = {
     "launches": "Launches",
     "python_us": "Python µs",
     "scratch_mb": "Scratch MB",
+    "kernels_us": "Each kernel's µs",
     "model": "Model",
     "median_ms": "Median ms",
     "over_baseline": "Over the baseline",

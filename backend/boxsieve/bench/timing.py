@@ -1,8 +1,10 @@
 """Timing contenders in turn, so that a busy machine slows them all alike."""
 
+import collections
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 TimedCall = Callable[[], object]
 _SECONDS_PER_TURN = 0.02
@@ -38,10 +40,7 @@ def replay_milliseconds(runs: Sequence[TimedCall], replays: int = 200) -> float:
 
     medians = []
     for run in runs:
-        run()  # compiling and uploading constants cannot be captured
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
+        graph = _captured(run)
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(replays)]
         # With the GPU held up, the host queues ahead of it, so the host's launch time never lies between two events.
         torch.cuda._sleep(_HEAD_START_CYCLES)
@@ -52,3 +51,28 @@ def replay_milliseconds(runs: Sequence[TimedCall], replays: int = 200) -> float:
         torch.cuda.synchronize()
         medians.append(statistics.median(start.elapsed_time(stop) for start, stop in events))
     return statistics.fmean(medians)
+
+
+def kernel_microseconds(run: TimedCall, replays: int = 20) -> dict[str, float]:
+    """Return each kernel's mean time in a replay, in the order of their launches."""
+    import torch
+
+    graph, times = _captured(run), collections.defaultdict[str, float](float)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(replays):
+            graph.replay()
+        torch.cuda.synchronize()
+    for event in profile.events():
+        if event.device_type.name == "CUDA":
+            times[event.name] += event.device_time / replays
+    return dict(times)
+
+
+def _captured(run: TimedCall) -> Any:
+    import torch
+
+    run()  # compiling and uploading constants cannot be captured
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph

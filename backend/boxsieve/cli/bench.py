@@ -131,12 +131,13 @@ def _beside_peers(arguments: argparse.Namespace) -> Results:
     import torch
     from tqdm import tqdm
 
-    from boxsieve.bench.cases import GROUPS
+    from boxsieve.bench.cases import EVERY_CANDIDATE, GROUPS
 
     groups = {**GROUPS, "launch": GROUPS["workloads"]}
     if arguments.device == "cuda":
         if not torch.cuda.is_available():
             raise BoxsieveError("--device cuda: torch finds no GPU")
+        groups["workloads"] += (EVERY_CANDIDATE,)
         if importlib.util.find_spec("tensorrt"):
             groups["workloads"] += (importlib.import_module("boxsieve.bench.tensorrt_peer").CASE,)
     work = [
