@@ -29,6 +29,7 @@ OBJECTS = np.float32(
 )
 ALL, KEPT_AT_070, KEPT_AT_045 = OBJECTS, OBJECTS[[0, 2, 3, 4]], OBJECTS[[0, 2, 4]]
 THRESHOLDS = "--score-threshold 0.25 --iou-threshold 0.45"
+PIXELS = "--resize letterbox --channel-order rgb --pixel-range 1"
 ULTRALYTICS = {
     "author": "Ultralytics",
     "task": "detect",
@@ -101,7 +102,7 @@ def softmax_logits() -> Case:
     probabilities = np.hstack([scores, 1 - scores.sum(1, keepdims=True)])
     model = graph({"logits": np.log(probabilities) + 3, "pred_boxes": centred(corners) / SIZE})
     flags = "--box-format cxcywh --box-units normalized --boxes-output pred_boxes --background-class 3"
-    return Case(model, f"{flags} --score-format softmax --no-nms --score-threshold 0.25", ALL)
+    return Case(model, f"{flags} {PIXELS} --score-format softmax --no-nms --score-threshold 0.25", ALL)
 
 
 def default_iou() -> Case:
@@ -125,23 +126,37 @@ def landmarks_before_class() -> Case:
     landmarks = np.tile(centred(corners)[:, :2], 5)
     rows = np.hstack([centred(corners), scores.max(1, keepdims=True), landmarks, np.ones((ROWS, 1))])
     expected = KEPT_AT_045 * np.float32([1, 1, 1, 1, 1, 0])
-    flags = f"--layout yolo-objectness --num-classes 1 --extra-channels 10 {THRESHOLDS}"
+    flags = f"--layout yolo-objectness --num-classes 1 --extra-channels 10 {PIXELS} {THRESHOLDS}"
     return Case(graph({"output": rows}), flags, expected, may_refuse=True)
 
 
 def transposed() -> Case:
-    return Case(graph({"output0": yolo().T}), f"--num-classes 3 {THRESHOLDS}", KEPT_AT_045)
+    return Case(graph({"output0": yolo().T}), f"--num-classes 3 {PIXELS} {THRESHOLDS}", KEPT_AT_045)
 
 
 def best_class_rows() -> Case:
     corners, scores = candidates()
     rows = np.column_stack([corners, scores.max(1), scores.argmax(1)])
-    return Case(graph({"output": rows}), f"--layout rows {THRESHOLDS}", KEPT_AT_045)
+    return Case(graph({"output": rows}), f"--layout rows {PIXELS} {THRESHOLDS}", KEPT_AT_045)
 
 
 def two_heads() -> Case:
     model = graph({"auxiliary": yolo(OBJECTS[:1]), "main": yolo()})
     return Case(model, f"--use-output main --num-classes 3 {THRESHOLDS}", KEPT_AT_045)
+
+
+def one_class_objectness() -> Case:
+    """With one class, YOLOv7 never trains the class column, and scores by objectness alone."""
+    corners, scores = candidates()
+    rows = np.hstack([centred(corners), scores.max(1, keepdims=True), np.full((ROWS, 1), 0.5)])
+    flags = f"--layout yolo-objectness --num-classes 1 {PIXELS} {THRESHOLDS}"
+    return Case(graph({"output": rows}), flags, KEPT_AT_045 * np.float32([1, 1, 1, 1, 1, 0]))
+
+
+def too_many_names() -> Case:
+    """The metadata names more classes than the head has, and the flag gives the true count."""
+    metadata = ULTRALYTICS | {"names": str({index: f"class{index}" for index in range(999)})}
+    return Case(graph({"output0": yolo()}, metadata), "--num-classes 3", KEPT_AT_070)
 
 
 def grey_input() -> Case:
@@ -161,6 +176,8 @@ CASES = {
         best_class_rows,
         two_heads,
         grey_input,
+        one_class_objectness,
+        too_many_names,
     )
 }
 

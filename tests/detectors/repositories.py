@@ -15,6 +15,7 @@ from boxsieve.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 FOR_TENSORRT = ("--target", "tensorrt", "--no-build")
+AS_YOLO = ("--preprocess", "yolo")
 _DATA_DEPENDENT = {"NonZero", "NonMaxSuppression", "Compress", "Unique", "If", "Loop"}
 
 

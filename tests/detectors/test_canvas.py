@@ -12,8 +12,9 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from transformers import DetrImageProcessor
 from transformers.image_transforms import get_size_with_aspect_ratio
 
-from boxsieve.detectors import detr, faster_rcnn
-from boxsieve.detectors.options import Options
+from boxsieve.detectors import detr
+from boxsieve.detectors.sources import torchvision_models
+from boxsieve.detectors.sources.source import Source
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.canvas_config import canvas_parameters
 from boxsieve.steps.normalizer import Normalizer, ScaledPhoto
@@ -61,7 +62,7 @@ def test_an_ultralytics_file_gets_its_letterbox_pixel_for_pixel(format, ultralyt
 @pytest.mark.parametrize("size", SIZES)
 def test_faster_rcnn_follows_torchvisions_transform_within_rounding(size):
     image, upright = noise(*size), size[0] < size[1]
-    canvas = faster_rcnn.canvas_for(Options(size=(1344, 1344) if upright else None))
+    canvas = torchvision_models.canvas_for(Source(size=(1344, 1344) if upright else None))
     batch, _ = GeneralizedRCNNTransform(800, 1333, MEAN, STD).eval()([torch.from_numpy(channels_first(image))])
     ((height, width),) = batch.image_sizes
 
@@ -73,11 +74,11 @@ def test_detr_follows_its_processor_within_rounding(size):
     image, processor = noise(*size), DetrImageProcessor.from_pretrained(detr.HUB_MODEL, revision=detr.HUB_REVISION)
     expected = processor(image, return_tensors="pt")["pixel_values"][0]
 
-    np.testing.assert_allclose(on_canvas(detr.canvas_for(Options()), image), expected, atol=1.01 * GREY_LEVEL)
+    np.testing.assert_allclose(on_canvas(detr.canvas_for(Source()), image), expected, atol=1.01 * GREY_LEVEL)
 
 
 def test_any_photo_gets_detrs_size():
-    canvas = detr.canvas_for(Options())
+    canvas = detr.canvas_for(Source())
     for width, height in np.random.default_rng(0).integers(200, 5000, (20_000, 2)).tolist():
         assert canvas.place(width, height)[:1:-1] == get_size_with_aspect_ratio((height, width), 800, 1333)
 
@@ -89,7 +90,7 @@ def test_the_filter_can_be_chosen(yolo_file, tmp_path):
     images = server.ask("yolo_preprocess", as_request(encode(image)))["images"]
 
     np.testing.assert_array_equal(images[0], channels_first(image.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR)))
-    assert detr.canvas_for(Options(filter="opencv")).filter == "opencv"
+    assert detr.canvas_for(Source(filter="opencv")).filter == "opencv"
 
 
 @pytest.mark.parametrize("data_type", ["TYPE_FP32", "TYPE_FP16", "TYPE_UINT8"])

@@ -3,7 +3,7 @@ import pytest
 
 from boxsieve.core.class_names import names_by_class, read_class_names
 from boxsieve.core.errors import BoxsieveError
-from tests.detectors.repositories import export
+from tests.detectors.repositories import AS_YOLO, export
 from tests.detectors.tiny_detectors import save_constant_graph
 
 
@@ -134,7 +134,13 @@ def test_cocos_categories_name_an_exported_head_by_their_ids(tmp_path):
     (tmp_path / "names.json").write_text('{"categories": [{"id": 2, "name": "bee"}, {"id": 1, "name": "ant"}]}')
 
     out = export(
-        tmp_path / "pair.onnx", tmp_path / "models", "--box-format", "xyxy", "--class-names", tmp_path / "names.json"
+        tmp_path / "pair.onnx",
+        tmp_path / "models",
+        *AS_YOLO,
+        "--box-format",
+        "xyxy",
+        "--class-names",
+        tmp_path / "names.json",
     )
 
     assert r"[\"0\", \"ant\", \"bee\"]" in (out / "pair" / "config.pbtxt").read_text()

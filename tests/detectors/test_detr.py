@@ -15,7 +15,7 @@ from torchvision.transforms.functional import normalize
 from transformers import DetrImageProcessorPil
 
 from boxsieve.detectors import detr
-from boxsieve.detectors.options import Options
+from boxsieve.detectors.sources.source import Source
 from boxsieve.launcher.server import Server
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, ROOT, assert_matches_committed, export, read_configs, run
@@ -30,7 +30,7 @@ CANVAS = 1344
 
 @pytest.fixture(scope="module")
 def repositories(tmp_path_factory):
-    folder, pipeline = tmp_path_factory.mktemp("detr"), detr.pipeline(Options())
+    folder, pipeline = tmp_path_factory.mktemp("detr"), detr.pipeline(Source())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(detr, "pipeline", lambda _: pipeline)  # traced once for all
         forms = {"cpu": [], "tensorrt": [*FOR_TENSORRT, "--fp16"], "fused": ["--fuse"]}

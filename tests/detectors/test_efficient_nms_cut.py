@@ -12,7 +12,7 @@ from tritonclient.grpc.model_config_pb2 import DataType
 import boxsieve
 from boxsieve.launcher.server import Server
 from boxsieve.torch import efficient_nms
-from tests.detectors.repositories import FOR_TENSORRT, export, parameters_of, read_configs, run
+from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, export, parameters_of, read_configs, run
 from tests.detectors.samples import (
     as_request,
     assert_same_detections,
@@ -76,7 +76,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     flags = {"wrapped": [], "busy": ["--box-format", "yxyx"], "plugin": []}
-    with Server([export(folder / f"{name}.onnx", folder / name, *flags[name]) for name in flags]) as server:
+    with Server([export(folder / f"{name}.onnx", folder / name, *AS_YOLO, *flags[name]) for name in flags]) as server:
         yield server
 
 
@@ -153,7 +153,7 @@ def test_anchors_and_attributes_become_the_operators(client, folder):
 
 @pytest.mark.parametrize("name", ["wrapped", "busy", "plugin"])
 def test_each_graph_exports_for_tensorrt_without_the_plugin(folder, name, tmp_path):
-    repository = export(folder / f"{name}.onnx", tmp_path / "models", *FOR_TENSORRT, "--fp16")
+    repository = export(folder / f"{name}.onnx", tmp_path / "models", *AS_YOLO, *FOR_TENSORRT, "--fp16")
 
     assert read_configs(repository)[f"{name}_network"].backend == "tensorrt"
     graphs = [onnx.load(path).graph for path in repository.glob("*/1/model.onnx")]
@@ -163,7 +163,7 @@ def test_each_graph_exports_for_tensorrt_without_the_plugin(folder, name, tmp_pa
 def test_a_graph_of_the_newer_exporter_is_cut_too(tmp_path):
     path = save(WRAPPED, tmp_path / "new.onnx", ["dets", "labels"], dynamo=True)
 
-    tensor_model = read_configs(export(path, tmp_path / "models"))["new_tensor"]
+    tensor_model = read_configs(export(path, tmp_path / "models", *AS_YOLO))["new_tensor"]
 
     assert tensor_model.max_batch_size == 8
     assert [(each.name, each.dims) for each in tensor_model.output] == [("dets", [LIMIT, 5]), ("labels", [LIMIT])]
@@ -174,18 +174,19 @@ def test_a_half_precision_graph_keeps_its_types(tmp_path):
     path = save(model, tmp_path / "half.onnx", ["b", "s"], example=PIXELS.half())
     add_plugin_node(path, outputs=PLUGIN_OUTPUTS | {"boxes": np.float16, "scores": np.float16}, **ATTRIBUTES)
 
-    tensor_model = read_configs(export(path, tmp_path / "models"))["half_tensor"]
+    tensor_model = read_configs(export(path, tmp_path / "models", *AS_YOLO))["half_tensor"]
 
     types = [DataType.Name(each.data_type) for each in (*tensor_model.input, *tensor_model.output)]
     assert types == ["TYPE_FP16", "TYPE_INT32", "TYPE_FP16", "TYPE_FP16", "TYPE_INT32"]
 
 
-def test_boxes_that_change_after_the_node_give_a_warning(tmp_path, capsys):
+def test_boxes_that_change_after_the_node_must_be_described(tmp_path, capsys):
     path = save(TinyHead(lambda *parts: with_wrapper(*parts)[0] * 2), tmp_path / "scaled.onnx")
 
-    export(path, tmp_path / "models")
+    assert run("export", path, "--out", tmp_path / "models", *AS_YOLO) == 1
 
-    assert "Warning: the graph may change the boxes after the node" in capsys.readouterr().err
+    assert "it changes the boxes after its EfficientNMS_TRT node" in capsys.readouterr().err
+    export(path, tmp_path / "models", *AS_YOLO, "--box-units", "pixels")
 
 
 @pytest.mark.parametrize(

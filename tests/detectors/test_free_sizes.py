@@ -7,7 +7,7 @@ import torch
 import boxsieve
 from boxsieve.launcher.server import Server
 from boxsieve.torch import efficient_nms
-from tests.detectors.repositories import FOR_TENSORRT, export, read_configs, run
+from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, export, read_configs, run
 from tests.detectors.samples import as_request, encode, photo
 from tests.detectors.tiny_detectors import AnySize, save_any_size
 from tests.serving.live import Client
@@ -33,8 +33,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(folder):
-    cut = export(folder / "cut.onnx", folder / "cut", "--size", "32x48")
-    raw = export(folder / "raw.onnx", folder / "raw", "--size", "32x48", "--box-format", "xyxy")
+    cut = export(folder / "cut.onnx", folder / "cut", *AS_YOLO, "--size", "32x48")
+    raw = export(folder / "raw.onnx", folder / "raw", *AS_YOLO, "--size", "32x48", "--box-format", "xyxy")
     with Server([cut, raw]) as server, Client(server.grpc_url) as client:
         yield client
 
@@ -62,7 +62,7 @@ def test_the_tensor_model_answers_as_the_graph_does_at_any_size(client, size):
 
 
 def test_each_plan_covers_the_size_range(folder, tmp_path):
-    sizes = ["--size", "32x48", "--size-range", "16", "64x96"]
+    sizes = [*AS_YOLO, "--size", "32x48", "--size-range", "16", "64x96"]
 
     export(folder / "cut.onnx", tmp_path / "models", *FOR_TENSORRT, "--fp16", *sizes)
 
@@ -78,7 +78,7 @@ def test_each_plan_covers_the_size_range(folder, tmp_path):
 
 
 def test_a_plan_without_a_range_takes_one_size_and_export_says_so(folder, tmp_path, capsys):
-    configs = read_configs(export(folder / "cut.onnx", tmp_path / "models", *FOR_TENSORRT, "--size", "32x48"))
+    configs = read_configs(export(folder / "cut.onnx", tmp_path / "models", *FOR_TENSORRT, *AS_YOLO, "--size", "32x48"))
 
     assert configs["cut_tensor"].input[0].dims == [3, 32, 48]
     assert "give --size-range" in capsys.readouterr().err
@@ -93,7 +93,10 @@ def test_a_plan_without_a_range_takes_one_size_and_export_says_so(folder, tmp_pa
 )
 def test_a_size_that_only_looks_dynamic_is_fixed(fix_size, cause, tmp_path, capsys):
     model = AnySize(lambda boxes, scores, _: (fix_size(boxes), scores))
-    path, flags = save_any_size(model, tmp_path / "one.onnx", ["b", "s"]), ["--size", "32x48", "--box-format", "xyxy"]
+    path, flags = (
+        save_any_size(model, tmp_path / "one.onnx", ["b", "s"]),
+        [*AS_YOLO, "--size", "32x48", "--box-format", "xyxy"],
+    )
 
     assert read_configs(export(path, tmp_path / "models", *flags))["one_tensor"].input[0].dims == [3, 32, 48]
     assert "takes only this one" in capsys.readouterr().err

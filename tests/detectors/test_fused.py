@@ -29,9 +29,9 @@ PARAMETERS = {"score_threshold": "0.1", "iou_threshold": "0.25", "max_detections
 PROPOSALS = 40  # the box head's time grows with them
 DETECTORS = {
     "seg": "--num-classes 3 --extra-channels 2 --mean 0.4 0.5 0.6 --std 0.2 0.3 0.4 --channel-order bgr",
-    "bytes": "--box-format yxyx --box-units normalized --score-format logits --resize stretch",
-    "busy": "--box-format yxyx",
-    "free": "--size 32x48 --filter pillow",
+    "bytes": "--preprocess yolo --box-format yxyx --box-units normalized --score-format logits --resize stretch",
+    "busy": "--preprocess yolo --box-format yxyx",
+    "free": "--preprocess yolo --size 32x48 --filter pillow",
     "faster_rcnn": "--size 96x128",
 }
 

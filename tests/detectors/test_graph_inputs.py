@@ -12,14 +12,14 @@ from PIL import Image
 from torch import nn
 
 from tests.detectors.emulated_server import EmulatedServer
-from tests.detectors.repositories import FOR_TENSORRT, export, run
+from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, export, run
 from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
 from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, save, yolo_columns
 from tests.detectors.toolkit_graphs import PAIR, PIXELS, TARGET_SIZES, rt_detr, save_with_inputs
 
 PHOTO = photo("coffee", 288, 128)  # three times as wide as the canvas, and twice as high
 REQUEST = as_request(encode(PHOTO))
-FLAGS = ("--num-classes", 3, "--score-threshold", 0.7)
+FLAGS = (*AS_YOLO, "--num-classes", 3, "--score-threshold", 0.7)
 YOLO = TinyHead(yolo_columns)
 FORMS = pytest.mark.parametrize("form", [[], ["--fuse", *FOR_TENSORRT]], ids=["ensemble", "fused on a GPU"])
 
@@ -175,22 +175,21 @@ def test_boxes_reach_the_photo_once_whoever_scales_them(forward, flags, gpu, tmp
     path = save_with_inputs(forward, tmp_path / "m.onnx", {"pixels": PIXELS, **SIZES[forward]}, "bs")
     usual = ["--box-format", "xyxy", "--resize", "stretch", "--filter", "opencv"]
     expected = detect(save(PAIR, tmp_path / "plain.onnx", "bs"), *usual, *flags)
-    defaults = usual if forward is as_rt_detr else usual[:2]
 
-    server = served(path, *defaults, *flags)
+    server = served(path, *usual, *flags)
 
     tolerance = 0.5 if "letterbox" in flags else 0.01  # the canvas is no whole number of the photo's pixels high
     assert_same_detections(detections_of(server.ask("m", REQUEST)), expected, tolerance)
     assert [each.name for each in server.configs["m_tensor"].input] == ["pixels", *SIZES[forward]]
 
 
-def test_rt_detrs_own_export_needs_no_flags(tmp_path):
+def test_rt_detrs_own_export_needs_only_its_preprocessing(tmp_path):
     inputs = {"images": PIXELS, **TARGET_SIZES}
     path = save_with_inputs(rt_detr, tmp_path / "m.onnx", inputs, ["labels", "boxes", "scores"])
     pixels = torch.from_numpy(channels_first(PHOTO.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR)))
     (labels,), (boxes,), (scores,) = rt_detr(pixels[None], *TARGET_SIZES.values())
 
-    answer = EmulatedServer(export(path, tmp_path / "models")).ask("m", REQUEST)
+    answer = EmulatedServer(export(path, tmp_path / "models", *AS_YOLO, "--resize", "stretch")).ask("m", REQUEST)
 
     assert_same_detections(detections_of(answer), (boxes.numpy(), scores, labels))
 
@@ -201,7 +200,7 @@ def test_a_pixel_mask_marks_the_photo(size, rows, tmp_path):
     path = save_with_inputs(
         lambda x, mask: YOLO(x * mask.float().mean((1, 2))[:, None, None, None]), tmp_path / "m.onnx", inputs
     )
-    server = served(path)
+    server = served(path, "--resize", "pad")
 
     prepared = server.ask("m_preprocess", REQUEST)
 

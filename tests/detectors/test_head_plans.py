@@ -6,7 +6,7 @@ import pytest
 from boxsieve.tensorrt.script import read_recipes
 from tests.detectors import heads
 from tests.detectors.pyramid_heads import Pyramid, best_class_rows, undecoded
-from tests.detectors.repositories import export
+from tests.detectors.repositories import AS_YOLO, export
 from tests.detectors.test_own_head import write_faces
 from tests.detectors.test_real_plans import PRECISIONS, check_plan
 from tests.detectors.tiny_detectors import save
@@ -23,7 +23,7 @@ TINY = {
 
 
 def check_built(path, *flags):
-    out = export(path, path.with_name("models"), "--target", "tensorrt", *flags)
+    out = export(path, path.with_name("models"), "--target", "tensorrt", *AS_YOLO, *flags)
     (recipe,) = read_recipes(out)
     check_plan(out, recipe)
 

@@ -8,7 +8,19 @@ from PIL import Image
 from boxsieve.launcher.server import Server
 from tests.detectors import heads
 from tests.detectors.emulated_server import EmulatedServer
-from tests.detectors.heads import ALL, KEPT_AT_045, OBJECTS, SIZE, THRESHOLDS, Case, candidates, centred, graph, yolo
+from tests.detectors.heads import (
+    ALL,
+    KEPT_AT_045,
+    OBJECTS,
+    PIXELS,
+    SIZE,
+    THRESHOLDS,
+    Case,
+    candidates,
+    centred,
+    graph,
+    yolo,
+)
 from tests.detectors.repositories import FOR_TENSORRT, export, run
 from tests.detectors.samples import as_request, detections_of, encode
 from tests.serving.live import Client
@@ -70,7 +82,7 @@ def outputs_in(layout, objects):
         "pair": ({"b": corners, "s": scores}, "--box-format xyxy"),
         "logits": ({"b": corners, "s": np.log(scores / (1 - scores))}, "--box-format xyxy --score-format logits"),
     }[layout]
-    return graph(outputs), flags
+    return graph(outputs), f"{flags} {PIXELS}"
 
 
 MIXED = OBJECTS.copy()
@@ -128,7 +140,7 @@ def test_a_box_has_one_class_unless_multi_label(layout, flag, count, tmp_path):
 @pytest.mark.parametrize(("flag", "count"), [("--no-nms", 1), ("--no-nms --multi-label", 2), ("", 2)])
 def test_a_softmax_without_nms_gives_a_box_its_best_class_as_detr_does(flag, count, tmp_path):
     model = graph({"b": np.float32([[40, 40, 140, 140]]), "s": np.log([[0.3, 0.2, 0.5]])})
-    flags = f"--box-format xyxy --score-format softmax --background-class 2 --score-threshold 0 {flag}"
+    flags = f"{PIXELS} --box-format xyxy --score-format softmax --background-class 2 --score-threshold 0 {flag}"
     case = Case(model, flags, np.float32([[40, 40, 140, 140, 0.3, 0], [40, 40, 140, 140, 0.2, 1]])[:count])
 
     assert_rows(EmulatedServer(exported(case, tmp_path)).ask("head", PHOTO), case.expected)
@@ -140,7 +152,7 @@ def test_rows_of_other_boxes_with_padding_in_an_old_opset(box_format, tmp_path):
     rows = np.vstack([np.hstack([boxes / SIZE, OBJECTS[:, 4:]]), [[0, 0, 1, 1, 1, -1]]])
     model = graph({"rows": rows})
     model.opset_import[0].version = 10
-    case = Case(model, f"--layout rows --box-format {box_format} --box-units normalized", KEPT_AT_045)
+    case = Case(model, f"{PIXELS} --layout rows --box-format {box_format} --box-units normalized", KEPT_AT_045)
 
     assert_rows(EmulatedServer(exported(case, tmp_path)).ask("head", PHOTO), case.expected)
 

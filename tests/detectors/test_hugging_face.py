@@ -27,6 +27,7 @@ LAYERS = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "deco
 LAYERS |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "num_queries": 12}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4, "layer_type": "basic"}
 THRESHOLD = 0.2
+IMAGENET = ("--preprocess", "imagenet")
 
 
 def detr():
@@ -159,9 +160,17 @@ def test_yolos_sizes_are_its_processors():
 
 @pytest.mark.parametrize(("name", "family"), [("detr", "DETR"), ("yolos", "YOLOS"), ("rt_detr", "RT-DETR")])
 def test_without_configs_the_layers_names_tell_the_family(name, family, detectors, tmp_path, capsys):
-    export(shutil.copy(detectors[name][2], tmp_path), tmp_path / "models", "--size", "96x128")
+    export(shutil.copy(detectors[name][2], tmp_path), tmp_path / "models", "--size", "96x128", *IMAGENET)
 
-    assert f"By its layers' names it is Hugging Face's {family}\nNo preprocessor_config.json" in capsys.readouterr().err
+    assert f"By its layers' names it is Hugging Face's {family}\n" in capsys.readouterr().err
+
+
+def test_without_its_processors_file_the_preprocessing_is_asked_for(detectors, tmp_path, capsys):
+    hub = shutil.copytree(detectors["rt_detr"][2].parent, tmp_path / "hub")
+    (hub / "preprocessor_config.json").unlink()
+
+    assert run("export", hub / "model.onnx", "--out", tmp_path / "models") == 1
+    assert "--preprocess imagenet" in capsys.readouterr().err
 
 
 def test_without_evidence_a_flag_must_tell_softmax_from_sigmoid(detectors, tmp_path, capsys):
@@ -172,7 +181,9 @@ def test_without_evidence_a_flag_must_tell_softmax_from_sigmoid(detectors, tmp_p
     assert run("export", path, "--out", tmp_path / "models", "--size", "96x128") == 1
     assert "no config.json lies beside it. Say how its logits become scores" in capsys.readouterr().err
 
-    server = EmulatedServer(export(path, tmp_path / "models", "--size", "96x128", "--score-format", "softmax"))
+    server = EmulatedServer(
+        export(path, tmp_path / "models", "--size", "96x128", "--score-format", "softmax", *IMAGENET)
+    )
     expected = own_detections(model, processor, PHOTOS[0], size={"height": 96, "width": 128})
     assert_same_detections(ask(server, "model", PHOTOS[0]), expected, 0.05)
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.detectors.repositories import export, parameters_of, read_configs, run
+from tests.detectors.repositories import AS_YOLO, export, parameters_of, read_configs, run
 from tests.detectors.tiny_detectors import TinyHead, save, save_constant_graph, yolo_columns, yolo_values
 
 THREE = {"names": {0: "a", 1: "b", 2: "c"}}
@@ -59,7 +59,7 @@ ASKED = {
     "rows of more classes": ({"output0": np.full((1, 50, 6), 3)}, THREE, "--layout rows", "gives the class id 3"),
     "a softmax of one class": (pair(50, 1), {}, "--box-format xyxy --score-format softmax", "is always 1"),
     "both fit": (columns(7, boxes=8), THREE, "", "choose one with --layout"),
-    "two class counts": (columns(9), THREE, "--num-classes 5", "5 by --num-classes, 3 by its metadata"),
+    "a wrong class count": (columns(7), THREE, "--num-classes 5", "5 classes and 0 extra channels"),
     "extras as classes": ({"output0": np.full((1, 9, 50), 20)}, {}, "--num-classes 5", "check the class count"),
     "fractions": ({"output0": np.full((1, 7, 50), 0.5)}, THREE, "", "pass --box-units"),
     "no box format": (pair(50, 3), {}, "", "with --box-format"),
@@ -76,7 +76,7 @@ def test_understood(case, tmp_path):
     outputs, metadata, flags, expected = UNDERSTOOD[case]
     path = save_constant_graph(tmp_path / "model.onnx", outputs, metadata=metadata)
 
-    configs = read_configs(export(path, tmp_path / "models", *flags.split()))
+    configs = read_configs(export(path, tmp_path / "models", *AS_YOLO, *flags.split()))
 
     assert expected.items() <= parameters_of(configs["model_nms"]).items()
 

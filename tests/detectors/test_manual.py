@@ -10,7 +10,7 @@ import pytest
 from boxsieve.detectors.sources.layouts import LAYOUTS
 from boxsieve.launcher.server import Server
 from tests.deploy.commands import parse
-from tests.detectors.repositories import ROOT, check_repository, run
+from tests.detectors.repositories import AS_YOLO, ROOT, check_repository, run
 from tests.detectors.samples import photo
 from tests.detectors.tiny_detectors import add_plugin_node, save_constant_graph, yolo_values
 
@@ -74,8 +74,9 @@ def test_the_architectures_new_layout_is_served(tmp_path, monkeypatch, capsys):
     rows = np.float32([[[8, 8, 24, 32, 0, 0.75], [8, 8, 24, 31, 0, 0.5]]])
     save_constant_graph(tmp_path / "new.onnx", {"rows": rows}, input_shape=(1, 3, 64, 64))
     photo("coffee").resize((128, 128)).save("photo.jpg")
+    flags = *AS_YOLO, "--layout", "corners", "--fuse", "--score-threshold", 0.25
 
-    assert run("export", "new.onnx", "--out", "models", "--layout", "corners", "--fuse", "--score-threshold", 0.25) == 0
+    assert run("export", "new.onnx", "--out", "models", *flags) == 0
     with Server([tmp_path / "models"]) as server:
         capsys.readouterr()
         assert run("detect", "photo.jpg", "--model", "new", "--url", server.grpc_url, "--json") == 0

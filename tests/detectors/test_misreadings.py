@@ -9,7 +9,7 @@ from boxsieve.launcher.server import Server
 from tests.detectors import heads
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.heads import OBJECTS, SIZE, ULTRALYTICS, candidates, centred, graph
-from tests.detectors.repositories import export, run
+from tests.detectors.repositories import AS_YOLO, export, run
 from tests.detectors.samples import as_request, detections_of, encode
 
 BOXES, SCORES = candidates(300)
@@ -21,10 +21,14 @@ REFUSED = {
         f"{heads.softmax_logits().flags} --class-names names.txt",
         "'bird' the id 3",
     ),
-    "ids from 1": (FROM_ONE, "--layout rows --class-names names.txt", "--num-classes 4 if the model gives those ids"),
+    "ids from 1": (
+        FROM_ONE,
+        "--preprocess yolo --layout rows --class-names names.txt",
+        "--num-classes 4 if the model gives those ids",
+    ),
     "a background under a sigmoid": (
         graph({"boxes": BOXES, "scores": np.stack([-MARGINS, MARGINS], 1)}),
-        "--box-format xyxy --score-format logits",
+        "--preprocess yolo --box-format xyxy --score-format logits",
         "--background-class 0",
     ),
     "stretched angles": (
@@ -65,6 +69,7 @@ def test_the_class_count_tells_ids_from_places(classes, best, tmp_path, capsys):
         tmp_path / "models",
         "--layout",
         "rows",
+        *AS_YOLO,
         "--class-names",
         "names.txt",
         "--num-classes",

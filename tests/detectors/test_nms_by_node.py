@@ -10,7 +10,7 @@ from PIL import Image
 from boxsieve.detectors.graphs import NodeList
 from tests.detectors import heads
 from tests.detectors.emulated_server import EmulatedServer
-from tests.detectors.repositories import export
+from tests.detectors.repositories import AS_YOLO, export
 from tests.detectors.samples import as_request, assert_same_detections, detections_of, encode
 
 PHOTO_SIZE = (640, 480)
@@ -82,7 +82,7 @@ def test_the_cut_graph_gives_the_uncut_ones_detections(finish, rows, classes, tm
     onnx.save(model, path := tmp_path / "m.onnx")
     expected = read(*onnxruntime.InferenceSession(path).run(None, {x: FEEDS[x] for x in ("images", *further)}))
 
-    server = EmulatedServer(export(path, tmp_path / "models", "--resize", "stretch"))
+    server = EmulatedServer(export(path, tmp_path / "models", *AS_YOLO, "--resize", "stretch"))
 
     found = detections_of(server.ask("m", as_request(encode(Image.new("RGB", PHOTO_SIZE)))))
     assert len(found[0]) == len(heads.KEPT_AT_045)

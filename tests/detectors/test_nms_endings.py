@@ -10,7 +10,7 @@ from boxsieve.detectors.graphs import NodeList
 from boxsieve.tensorrt.script import read_recipes
 from tests.detectors import heads
 from tests.detectors.emulated_server import EmulatedServer
-from tests.detectors.repositories import export, run
+from tests.detectors.repositories import AS_YOLO, export, run
 from tests.detectors.samples import as_request, assert_same_detections, detections_of, encode
 from tests.detectors.test_real_plans import check_plan
 
@@ -177,7 +177,7 @@ def clipped_pixels():
 
 def detect(model, folder, *flags, size=(heads.SIZE, heads.SIZE)):
     onnx.save(model, folder / "m.onnx")
-    server = EmulatedServer(export(folder / "m.onnx", folder / "models", *flags))
+    server = EmulatedServer(export(folder / "m.onnx", folder / "models", *AS_YOLO, *flags))
     return detections_of(server.ask("m", as_request(encode(Image.new("RGB", size, "white")))))
 
 
@@ -245,6 +245,6 @@ def test_with_a_pixel_mask_fractions_are_of_the_photo(tmp_path):
     model, flags, expected, _ = heads.softmax_logits()
     model.graph.input.append(helper.make_tensor_value_info("pixel_mask", onnx.TensorProto.INT64, ["batch", 64, 64]))
 
-    found = detect(model, tmp_path, *flags.split(), size=(heads.SIZE, heads.SIZE // 2))
+    found = detect(model, tmp_path, *flags.split(), "--resize", "pad", size=(heads.SIZE, heads.SIZE // 2))
 
     assert_same_detections(found, (expected[:, :4] * [1, 0.5, 1, 0.5], expected[:, 4], expected[:, 5]))

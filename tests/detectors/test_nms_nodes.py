@@ -12,7 +12,7 @@ from torchvision.ops import nms
 from boxsieve.launcher.server import Server
 from tests.detectors import toolkit_graphs
 from tests.detectors.emulated_server import EmulatedServer
-from tests.detectors.repositories import FOR_TENSORRT, export, run
+from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, export, run
 from tests.detectors.samples import (
     as_request,
     assert_same_detections,
@@ -153,7 +153,7 @@ def uncut(path, image, thresholds=None):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_the_cut_graph_gives_the_uncut_ones_detections(name, tmp_path):
     path = write(name, tmp_path)
-    server = EmulatedServer(export(path, tmp_path / "models", "--resize", "stretch"))
+    server = EmulatedServer(export(path, tmp_path / "models", *AS_YOLO, "--resize", "stretch"))
 
     answer = server.ask(name, as_request(*map(encode, PHOTOS)))
 
@@ -179,7 +179,7 @@ def test_trt_batched_nms_follows_the_plugins_rule_and_the_tensor_model_keeps_its
     path = save_with_inputs(
         partial(mmdeploy, **settings), tmp_path / "mm.onnx", ONE, ["dets", "labels", "rows"], opset=11
     )
-    server = EmulatedServer(export(path, tmp_path / "models", "--resize", "stretch", *FOR_TENSORRT))
+    server = EmulatedServer(export(path, tmp_path / "models", *AS_YOLO, "--resize", "stretch", *FOR_TENSORRT))
     expected = by_the_plugins_rule(PHOTOS[0], **settings)
 
     answer = server.ask("mm_tensor", {"pixels": pixels_of(PHOTOS[0])})
@@ -195,7 +195,7 @@ def test_through_triton_with_the_nodes_thresholds_or_a_requests(tmp_path):
     names, out = ("nas_flat", "nas_batch", "paddle"), tmp_path / "models"
     paths = [write(name, tmp_path) for name in names]
     for path in (*paths, save_with_inputs(mmdeploy, tmp_path / "mm.onnx", ONE, "dlr")):
-        export(path, out, "--resize", "stretch", *([] if path.stem == "paddle" else ["--fuse"]))
+        export(path, out, *AS_YOLO, "--resize", "stretch", *([] if path.stem == "paddle" else ["--fuse"]))
     request, looser = as_request(encode(PHOTOS[0])), {"iou_threshold": 0.6, "score_threshold": 0.65}
     rule = by_the_plugins_rule(PHOTOS[0])
 
@@ -211,7 +211,7 @@ def test_through_triton_with_the_nodes_thresholds_or_a_requests(tmp_path):
 def test_a_limit_that_keeps_the_lowest_classes_is_reported(tmp_path, capsys):
     path = save_with_inputs(partial(nas_flat, limit=10), tmp_path / "m.onnx", ONE)
 
-    server = EmulatedServer(export(path, tmp_path / "models"))
+    server = EmulatedServer(export(path, tmp_path / "models", *AS_YOLO))
 
     assert "Of more than 10 detections the best are served" in capsys.readouterr().err
     assert server.ask("m", as_request(encode(PHOTOS[0])))["num_detections"] == 10

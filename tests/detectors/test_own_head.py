@@ -10,7 +10,7 @@ from PIL import Image
 from boxsieve.launcher.server import Server
 from tests.detectors import heads
 from tests.detectors.emulated_server import EmulatedServer
-from tests.detectors.repositories import ROOT, export, read_configs, run
+from tests.detectors.repositories import AS_YOLO, ROOT, export, read_configs, run
 from tests.detectors.samples import as_request, detections_of, encode, photo
 from tests.detectors.tiny_detectors import AnySize, save_any_size
 from tests.serving.live import Client
@@ -46,8 +46,8 @@ def client(tmp_path_factory):
     folder = tmp_path_factory.mktemp("own_head")
     graph, head = write_faces(folder)
     models = ["faces", "fused"]
-    export(graph, folder / "models", "--head", head, *heads.THRESHOLDS.split())
-    export(graph, folder / "models", "--head", head, *heads.THRESHOLDS.split(), "--name", "fused", "--fuse")
+    export(graph, folder / "models", *AS_YOLO, "--head", head, *heads.THRESHOLDS.split())
+    export(graph, folder / "models", *AS_YOLO, "--head", head, *heads.THRESHOLDS.split(), "--name", "fused", "--fuse")
     if ULTRAFACE.is_file():
         head.write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
         export(
@@ -97,7 +97,7 @@ def decode(outputs):
 """
     graph, head = write_faces(tmp_path, head)
 
-    server = EmulatedServer(export(graph, tmp_path / "models", "--head", head, "--background-class", 0))
+    server = EmulatedServer(export(graph, tmp_path / "models", *AS_YOLO, "--head", head, "--background-class", 0))
 
     boxes, _, classes = detections_of(server.ask("faces_tensor", {"images": np.zeros((3, 3, 320, 320), np.float32)}), 2)
     np.testing.assert_allclose(boxes, heads.KEPT_AT_045[:, :4], atol=1e-4)
@@ -108,7 +108,7 @@ def test_the_tensor_model_takes_only_the_size_that_the_head_was_written_for(tmp_
     graph = save_any_size(AnySize(lambda boxes, scores, _: (boxes / 64, scores)), tmp_path / "own.onnx", ["b", "s"])
     (head := tmp_path / "head.py").write_text("def decode(x): return {'boxes': 64 * x['b'], 'scores': x['s']}")
 
-    configs = read_configs(export(graph, tmp_path / "models", "--head", head, "--size", 64))
+    configs = read_configs(export(graph, tmp_path / "models", *AS_YOLO, "--head", head, "--size", 64))
 
     assert configs["own_tensor"].input[0].dims == [3, 64, 64]
 
@@ -156,7 +156,7 @@ FAULTS = {
 def test_a_faulty_head_is_told_the_line_or_the_key(fault, tmp_path, capsys):
     graph, head = write_faces(tmp_path, FAULTS[fault][0])
 
-    assert run("export", graph, "--out", tmp_path / "models", "--head", head) == 1
+    assert run("export", graph, "--out", tmp_path / "models", *AS_YOLO, "--head", head) == 1
 
     assert FAULTS[fault][1] in capsys.readouterr().err
     assert not (tmp_path / "models").exists()

@@ -12,7 +12,7 @@ from boxsieve.launcher.server import Server
 from boxsieve.steps.step import Request
 from tests import emulator
 from tests.detectors.emulated_server import GPU, EmulatedServer, on_host
-from tests.detectors.repositories import FOR_TENSORRT, export
+from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, export
 from tests.detectors.samples import as_request, assert_same_detections, detections_of, encode, photo
 from tests.detectors.tiny_detectors import AnySize, save_any_size
 from tests.emulator.plan import OnnxPlan
@@ -26,7 +26,7 @@ NETWORK = AnySize(lambda boxes, scores, _: (boxes, scores))
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plan")
-    flags = ["--size", "32x48", "--size-range", 16, 64, "--box-format", "xyxy", "--max-batch-size", 4]
+    flags = [*AS_YOLO, "--size", "32x48", "--size-range", 16, 64, "--box-format", "xyxy", "--max-batch-size", 4]
     return export(save_any_size(NETWORK, folder / "any.onnx", ["b", "s"]), folder / "models", *flags, *FOR_TENSORRT)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from boxsieve.tensorrt.build import PlanRecipe, build_script
-from tests.detectors.repositories import FOR_TENSORRT, export, read_configs, run
+from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, export, read_configs, run
 from tests.detectors.samples import channels_first, photo
 from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, save
 
@@ -126,7 +126,7 @@ def test_half_precision_leaves_a_product_of_coordinates_alone(tmp_path):
     to_corners = torch.tensor([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])
     model = TinyHead(lambda xy, wh, logits, _: (torch.cat([xy + 4096, wh], 2) @ to_corners, logits.sigmoid()))
     path = save(model, tmp_path / "far.onnx", ["b", "s"])
-    export(path, tmp_path / "models", *FOR_TENSORRT, "--fp16", "--box-format", "xyxy")
+    export(path, tmp_path / "models", *FOR_TENSORRT, *AS_YOLO, "--fp16", "--box-format", "xyxy")
     pixels = channels_first(photo("coffee", WIDTH, HEIGHT))[None]
 
     session = onnxruntime.InferenceSession(tmp_path / "models" / "far_network" / "1" / "model.onnx")

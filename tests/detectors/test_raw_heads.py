@@ -55,7 +55,7 @@ def client(tmp_path_factory):
         "v5": "--num-classes 3 --resize pad --pad-value 0 --channel-order bgr --pixel-range 255 "
         "--mean 100 110 120 --std 50 60 70 --iou-threshold 0.3",
         "pair": "--box-format yxyx --box-units normalized --score-format logits --background-class 0 --resize stretch "
-        "--score-threshold 0.6 --max-detections 200",
+        "--channel-order rgb --score-threshold 0.6 --max-detections 200",
     }
     repositories = [export(folder / f"{name}.onnx", folder / name, *words.split()) for name, words in flags.items()]
     with Server(repositories) as server, Client(server.grpc_url) as client:

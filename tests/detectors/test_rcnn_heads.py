@@ -13,7 +13,7 @@ import torchvision
 from torchvision.models import detection
 
 from boxsieve.detectors import keypoint_rcnn, mask_rcnn
-from boxsieve.detectors.options import Options
+from boxsieve.detectors.sources.source import Source
 from boxsieve.launcher.server import Server
 from boxsieve.tensorrt.build import build_plans
 from boxsieve.tensorrt.script import read_recipes
@@ -77,7 +77,7 @@ def exporter(models, tmp_path_factory):
             patch.setattr(
                 torchvision.models, "get_model", functools.partial(torchvision.models.get_model, **FEW_PROPOSALS)
             )
-            return DETECTORS[name][0].pipeline(Options(size=CANVAS, max_detections=LIMIT, weights=weights))
+            return DETECTORS[name][0].pipeline(Source(size=CANVAS, max_detections=LIMIT, weights=weights))
 
     def exported(name, *flags):
         module, pipeline = DETECTORS[name][0], traced(name)

@@ -12,13 +12,13 @@ from torchvision.models.detection import fasterrcnn_resnet50_fpn, fasterrcnn_res
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors import detr, faster_rcnn
 from boxsieve.detectors.graphs import NodeList, Tensor, attributes_of, declared_shape
-from boxsieve.detectors.options import Options
+from boxsieve.detectors.sources.source import Source
 from boxsieve.tensorrt.build import parsed
 from boxsieve.tensorrt.library import import_tensorrt
 from boxsieve.tensorrt.runtime import load_plan
 from boxsieve.tensorrt.script import read_recipes
 from boxsieve.torch import efficient_nms
-from tests.detectors.repositories import FOR_TENSORRT, ROOT, export, run
+from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, ROOT, export, run
 from tests.detectors.tiny_detectors import (
     BOXES,
     CLASSES,
@@ -181,7 +181,9 @@ def run_once(plan, recipe, graph):
 def test_export_builds_the_plans_of_an_onnx_file(kind, precision, tmp_path):
     write, flags = KINDS[kind]
 
-    out = export(write(tmp_path / "own.onnx"), tmp_path / "models", "--target", "tensorrt", *flags.split(), *precision)
+    out = export(
+        write(tmp_path / "own.onnx"), tmp_path / "models", "--target", "tensorrt", *AS_YOLO, *flags.split(), *precision
+    )
 
     recipes = read_recipes(out)
     assert len(recipes) == 1 + ("tail" in kind)
@@ -193,7 +195,7 @@ def test_export_builds_the_plans_of_an_onnx_file(kind, precision, tmp_path):
 @pytest.mark.parametrize("kind", ["corners by a matrix", "distributions"])
 def test_only_features_pass_through_layers_that_can_run_in_tf32(kind, precision, tmp_path):
     write, flags = KINDS[kind]
-    out = export(write(tmp_path / "own.onnx"), tmp_path / "models", *FOR_TENSORRT, *flags.split(), *precision)
+    out = export(write(tmp_path / "own.onnx"), tmp_path / "models", *FOR_TENSORRT, *AS_YOLO, *flags.split(), *precision)
 
     types = layer_types(out, *read_recipes(out))
 
@@ -228,7 +230,7 @@ def built_in(request, tmp_path_factory):
         module, weights = faster_rcnn, tmp_path_factory.mktemp("weights") / "weights.pth"
         make = fasterrcnn_resnet50_fpn if request.param == "faster_rcnn" else fasterrcnn_resnet50_fpn_v2
         torch.save(make(weights_backbone=None, num_classes=3).state_dict(), weights)
-    pipeline = module.pipeline(Options(size=(64, 96), max_batch_size=2, weights=weights))
+    pipeline = module.pipeline(Source(size=(64, 96), max_batch_size=2, weights=weights))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "pipeline", lambda _: pipeline)
         yield request.param.removesuffix("_v2")

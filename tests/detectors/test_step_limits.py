@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from boxsieve.launcher.server import Server
-from tests.detectors.repositories import FOR_TENSORRT, export, parameters_of, read_configs, run
+from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, export, parameters_of, read_configs, run
 from tests.detectors.tiny_detectors import (
     HEIGHT,
     WIDTH,
@@ -33,7 +33,7 @@ def limits_of(repository):
 
 
 def test_a_full_batch_of_a_large_head_is_served_and_no_more_is_admitted(tmp_path):
-    repository = export(plugin_graph(tmp_path / "model.onnx", copies=5000), tmp_path / "out")
+    repository = export(plugin_graph(tmp_path / "model.onnx", copies=5000), tmp_path / "out", *AS_YOLO)
 
     with Server([repository]) as server, Client(server.grpc_url) as client:
         answer = client.ask("model_tensor", {"pixels": np.zeros((8, 3, HEIGHT, WIDTH), np.float32)})
@@ -45,6 +45,7 @@ def test_a_full_batch_of_a_large_head_is_served_and_no_more_is_admitted(tmp_path
 def test_the_largest_size_of_a_range_sets_the_limits(tmp_path):
     path = save_any_size(AnySize(lambda boxes, scores, _: (boxes, scores)), tmp_path / "model.onnx", ["b", "s"])
     flags = [*FOR_TENSORRT, "--size", 32, "--box-format", "xyxy", "--max-detections", 10_000, "--max-batch-size", 64]
+    flags += AS_YOLO
 
     assert limits_of(export(path, tmp_path / "usual", *flags)) == {}
     assert limits_of(export(path, tmp_path / "range", *flags, "--size-range", 32, 800)) == {
@@ -53,7 +54,7 @@ def test_the_largest_size_of_a_range_sets_the_limits(tmp_path):
 
 
 def test_many_detections_raise_the_limit_on_outputs(tmp_path):
-    repository = export(plugin_graph(tmp_path / "model.onnx", max_output_boxes=2_000_000), tmp_path / "out")
+    repository = export(plugin_graph(tmp_path / "model.onnx", max_output_boxes=2_000_000), tmp_path / "out", *AS_YOLO)
 
     assert limits_of(repository) == {"limit_output_values": 7 * 2_000_000 + 1}
 
@@ -62,6 +63,6 @@ def test_many_detections_raise_the_limit_on_outputs(tmp_path):
 def test_attributes_that_the_operator_refuses_stop_the_export(attribute, value, tmp_path, capsys):
     path = plugin_graph(tmp_path / "model.onnx", **{attribute: value})
 
-    assert run("export", path, "--out", tmp_path / "out") == 1
+    assert run("export", path, "--out", tmp_path / "out", *AS_YOLO) == 1
     assert f"model_nms would not work: {attribute}: expected" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

@@ -6,7 +6,7 @@ import pytest
 
 from boxsieve.tensorrt.script import read_recipes
 from tests.detectors.emulated_server import EmulatedServer
-from tests.detectors.repositories import export
+from tests.detectors.repositories import AS_YOLO, export
 from tests.detectors.samples import as_request, assert_same_detections, detections_of, encode, photo
 from tests.detectors.test_nms_nodes import GRAPHS, ONE
 from tests.detectors.test_real_plans import check_plan
@@ -25,10 +25,11 @@ def test_each_builds_and_works_fused(kind, gpu, tmp_path):
     forward, inputs, outputs = KINDS[kind]
     path = save_with_inputs(forward, tmp_path / "m.onnx", inputs, outputs, dynamic=kind != "nas_batch")
     request = as_request(encode(photo("coffee", 144, 128)))
+    pixels = *AS_YOLO, "--resize", "stretch"
 
-    out = export(path, tmp_path / "gpu", "--target", "tensorrt", "--fuse")
+    out = export(path, tmp_path / "gpu", *pixels, "--target", "tensorrt", "--fuse")
 
     for recipe in read_recipes(out):
         check_plan(out, recipe)
-    on_gpu, on_cpu = (EmulatedServer(each).ask("m", request) for each in (out, export(path, tmp_path / "cpu")))
+    on_gpu, on_cpu = (EmulatedServer(each).ask("m", request) for each in (out, export(path, tmp_path / "cpu", *pixels)))
     assert_same_detections(detections_of(on_gpu), detections_of(on_cpu))

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.detectors import heads
 from tests.detectors.pyramid_heads import SIZE, Pyramid, best_class_rows, decoded, undecoded
-from tests.detectors.repositories import FOR_TENSORRT, ROOT, export, run
+from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, ROOT, export, run
 from tests.detectors.samples import photo
 from tests.detectors.tiny_detectors import add_plugin_node, save
 
@@ -41,7 +41,8 @@ def sorted_rows(head, raw):
 def exporting(finish, flags, folder, **settings):
     model = Pyramid(finish, **settings)
     outputs = "bs" if isinstance(model(torch.zeros(1, 3, 64, 96)), tuple) else "a"
-    return run("export", save(model, folder / "own.onnx", outputs), "--out", folder / "models", *flags.split())
+    path = save(model, folder / "own.onnx", outputs)
+    return run("export", path, "--out", folder / "models", *AS_YOLO, *flags.split())
 
 
 CONTRADICTED = {
@@ -170,7 +171,7 @@ def test_so_does_a_seeded_real_architecture_without_its_metadata(name, flags, ul
     model.ClearField("metadata_props")
     onnx.save(model, tmp_path / "own.onnx")
 
-    export(tmp_path / "own.onnx", tmp_path / "models", *flags.split())
+    export(tmp_path / "own.onnx", tmp_path / "models", *AS_YOLO, *flags.split())
 
 
 def test_levels_from_coarse_to_fine_are_a_grid_too(tmp_path):
@@ -200,9 +201,9 @@ def test_a_graph_with_its_own_nms_is_tried_too(tmp_path, capsys):
     path = save(Pyramid(pair(lambda head, raw: head.corners(raw).clamp(0, 64) / UNITS)), tmp_path / "own.onnx", "bs")
     add_plugin_node(path, score_threshold=0.5, iou_threshold=0.5, max_output_boxes=10)
 
-    assert run("export", path, "--out", tmp_path / "models") == 1
+    assert run("export", path, "--out", tmp_path / "models", *AS_YOLO, "--box-units", "pixels") == 1
     assert "crowd into the top left corner" in capsys.readouterr().err
-    export(path, tmp_path / "models", "--box-units", "normalized")
+    export(path, tmp_path / "models", *AS_YOLO, "--box-units", "normalized")
 
 
 def test_constant_boxes_are_tested_for_their_sizes_but_not_for_their_places(tmp_path):
@@ -210,7 +211,7 @@ def test_constant_boxes_are_tested_for_their_sizes_but_not_for_their_places(tmp_
     for name, boxes, status in [("crowded", corners / 20, 0), ("negative", corners[:, [2, 3, 0, 1]], 1)]:
         onnx.save(heads.graph({"b": boxes, "s": scores}), tmp_path / f"{name}.onnx")
 
-        assert run("export", tmp_path / f"{name}.onnx", "--out", tmp_path / name, *XYXY.split()) == status
+        assert run("export", tmp_path / f"{name}.onnx", "--out", tmp_path / name, *AS_YOLO, *XYXY.split()) == status
 
 
 def test_a_softmax_graph_is_refused_with_a_sigmoid(tmp_path, capsys):
@@ -286,5 +287,5 @@ AS_PLAIN_BOXES = {
     [(name, " ".join(x)) for name, parts in AS_PLAIN_BOXES.items() for x in itertools.product(*parts)],
 )
 def test_trained_undecoded_heads_are_refused_as_plain_boxes(name, flags, tmp_path, capsys):
-    assert run("export", MODELS / f"{name}.onnx", "--out", tmp_path / "models", *flags.split()) == 1
+    assert run("export", MODELS / f"{name}.onnx", "--out", tmp_path / "models", *AS_YOLO, *flags.split()) == 1
     assert "They are probably not decoded yet" in capsys.readouterr().err

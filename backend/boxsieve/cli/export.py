@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from boxsieve.cli import flags
-from boxsieve.cli.head_flags import add_head_flags
-from boxsieve.cli.input_flags import add_input_flags
+from boxsieve.cli.source_flags import add_head_flags, add_input_flags
 from boxsieve.core.class_names import read_class_names
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, DEFAULT_MAX_BATCH_SIZE, Options
@@ -27,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--fp16", action="store_true", help="for tensorrt: run convolutions and matrix products in half precision")
     add("--no-build", action="store_true", help="for tensorrt: leave the plans to boxsieve build or DIR/build_plans.sh")
     add("--max-batch-size", type=flags.positive, metavar="N", help=f"default: {DEFAULT_MAX_BATCH_SIZE}")
-    add("--filter", choices=get_args(Filter), help="whose bilinear filter scales photos (default: the detector's own)")
+    add("--filter", choices=get_args(Filter), help="OpenCV's or Pillow's bilinear filter, or OpenCV's cubic")
     add_model_flags(parser)
     flags.add_nms_flags(parser, "The model's defaults, in place of the detector's own.")
     add_input_flags(parser)

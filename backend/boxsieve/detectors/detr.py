@@ -13,7 +13,6 @@ from torch import nn
 
 from boxsieve.core.class_names import names_by_class
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import GraphStep, Pipeline, tensors_of
 from boxsieve.detectors.sources.built_in import (
     LONG_EDGE,
@@ -22,8 +21,9 @@ from boxsieve.detectors.sources.built_in import (
     built_in_pipeline,
     example_inputs,
     imagenet_canvas,
+    trace,
 )
-from boxsieve.detectors.sources.tracing import trace
+from boxsieve.detectors.sources.source import Source
 from boxsieve.steps.canvas import Canvas
 
 HUB_MODEL = "facebook/detr-resnet-50"
@@ -37,24 +37,24 @@ _NMS_PARAMETERS = {
 }
 
 
-def pipeline(options: Options) -> Pipeline:
-    options.allow_only(["weights", "no_nms"], "detr")
-    canvas = canvas_for(options)
-    nms = box_nms_step(tensors_of("network", "scores", "boxes"), _NMS_PARAMETERS, options)
-    model = load_model(options.weights)
+def pipeline(source: Source) -> Pipeline:
+    source.allow_only(["weights", "no_nms"], "detr")
+    canvas = canvas_for(source)
+    nms = box_nms_step(tensors_of("network", "scores", "boxes"), _NMS_PARAMETERS, source)
+    model = load_model(source.weights)
     labels = model.config.id2label
-    class_names = names_by_class(options.class_names or [labels[index] for index in range(len(labels))], len(labels))
+    class_names = names_by_class(source.class_names or [labels[index] for index in range(len(labels))], len(labels))
     _make_batch_norms_foldable(model)
     graph = trace(
-        _Network(model, canvas, hides_padding=bool(options.no_nms)), example_inputs(canvas), ["scores", "boxes"]
+        _Network(model, canvas, hides_padding=bool(source.no_nms)), example_inputs(canvas), ["scores", "boxes"]
     )
     steps = [GraphStep("network", graph, NETWORK_INPUTS)]
-    return built_in_pipeline(canvas, steps, nms, class_names, options)._replace(clips_boxes=not options.no_nms)
+    return built_in_pipeline(canvas, steps, nms, class_names, source)._replace(clips_boxes=not source.no_nms)
 
 
-def canvas_for(options: Options) -> Canvas:
+def canvas_for(source: Source) -> Canvas:
     """DETR has one scale, so upright photos need the room."""
-    return imagenet_canvas(options, (LONG_EDGE, LONG_EDGE), "pillow", "detr")
+    return imagenet_canvas(source, (LONG_EDGE, LONG_EDGE), "pillow", "detr")
 
 
 def load_model(folder: Path | None = None) -> nn.Module:
@@ -63,17 +63,17 @@ def load_model(folder: Path | None = None) -> nn.Module:
     import_extra("timm", "export")
     if folder is not None and not (folder / "config.json").is_file():
         raise BoxsieveError(f"--weights: expected a folder with a DETR model's config.json and weights, got {folder}")
-    source, revision = (HUB_MODEL, HUB_REVISION) if folder is None else (str(folder), None)
+    location, revision = (HUB_MODEL, HUB_REVISION) if folder is None else (str(folder), None)
     transformers.logging.set_verbosity_error()
     try:
         # Eager attention exports as plain products and a softmax.
         model, report = transformers.DetrForObjectDetection.from_pretrained(
-            source, revision=revision, attn_implementation="eager", output_loading_info=True
+            location, revision=revision, attn_implementation="eager", output_loading_info=True
         )
     except (OSError, RuntimeError, ValueError) as error:
-        raise BoxsieveError(f"cannot load {source}: {str(error).splitlines()[0]}") from error
+        raise BoxsieveError(f"cannot load {location}: {str(error).splitlines()[0]}") from error
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
-        raise BoxsieveError(f"{source} is not a DETR detector: it lacks {len(missing)} weights, such as {missing[0]}")
+        raise BoxsieveError(f"{location} is not a DETR detector: it lacks {len(missing)} weights, such as {missing[0]}")
     return model.float().eval()
 
 

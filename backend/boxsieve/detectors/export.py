@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from boxsieve.core.errors import BoxsieveError, import_extra
+from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.edits.order import with_edited_graphs
-from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
-from boxsieve.detectors.pipeline import Pipeline, Target
+from boxsieve.detectors.options import Options
+from boxsieve.detectors.pipeline import Target
 from boxsieve.detectors.repository import SHARED_FILES, check_addable, replacing, write_marker
-from boxsieve.detectors.sources.families import file_pipeline
+from boxsieve.detectors.sources.families import pipeline_of
 from boxsieve.detectors.trial.run import Trial
 from boxsieve.detectors.writers.files import write_models
 from boxsieve.tensorrt.build import build_plans, build_script, import_tensorrt
@@ -48,7 +48,7 @@ def export(
 
     with replacing(out, report) as repository:
         report(f"Exporting {detector}")
-        pipeline = _pipeline(detector, options, target)
+        pipeline = pipeline_of(detector, options)
         for note in pipeline.notes:
             report(note)
         recipes = write_models(repository, with_edited_graphs(pipeline, target, fp16), name, target, fuse)
@@ -62,11 +62,3 @@ def export(
             report("Building the TensorRT plans, which can take minutes")
             build_plans(repository, recipes)
     return name
-
-
-def _pipeline(detector: str, options: Options, target: Target) -> Pipeline:
-    if detector in BUILT_IN_DETECTORS:
-        return import_extra(f"boxsieve.detectors.{detector}", "export").pipeline(options)
-    if not Path(detector).is_file():
-        raise BoxsieveError(f"expected {', '.join(BUILT_IN_DETECTORS)} or the path of an ONNX file, got {detector!r}")
-    return file_pipeline(Path(detector), options, target)

@@ -120,6 +120,31 @@ def with_nodes(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> onnx.
     return result
 
 
+def with_prefix(model: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
+    """Rename every tensor, so that none can collide with a name that is added later."""
+    result = with_nodes(model, model.graph.node)
+    _rename(result.graph, prefix)
+    return result
+
+
+def _rename(graph: onnx.GraphProto, prefix: str) -> None:
+    for info in (*graph.input, *graph.output, *graph.value_info):
+        info.name = prefix + info.name
+    for weights in graph.initializer:
+        weights.name = prefix + weights.name
+    for node in graph.node:
+        node.input[:] = [name and prefix + name for name in node.input]
+        node.output[:] = [name and prefix + name for name in node.output]
+        for inner in subgraphs(node):
+            _rename(inner, prefix)
+
+
+def with_node(model: onnx.ModelProto, node: onnx.NodeProto) -> onnx.ModelProto:
+    """Return a copy in which `node` makes its outputs, without the nodes that nothing needs any more."""
+    changed = with_nodes(model, [node if each.output == node.output else each for each in model.graph.node])
+    return extract(changed, list(model.graph.input), list(model.graph.output))
+
+
 class NodeList:
     """Collects new nodes. Each method returns the name of the tensor that it makes."""
 

@@ -4,27 +4,26 @@ import torch
 from torch import nn
 from torchvision.models.detection.image_list import ImageList
 
-from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import GraphStep, OperatorStep, Pipeline, tensors_of
-from boxsieve.detectors.sources.box_deltas import clipped_corners
-from boxsieve.detectors.sources.built_in import NETWORK_INPUTS, built_in_pipeline, example_inputs
+from boxsieve.detectors.sources.built_in import NETWORK_INPUTS, built_in_pipeline, example_inputs, trace
+from boxsieve.detectors.sources.source import Source
 from boxsieve.detectors.sources.torchvision_models import canvas_for, load_model
-from boxsieve.detectors.sources.tracing import trace
+from boxsieve.detectors.sources.torchvision_ops import clipped_corners
 from boxsieve.steps.canvas import Canvas
 
 _STRIDES = (8, 16, 32, 64, 128)
 
 
-def pipeline(options: Options) -> Pipeline:
-    options.allow_only(["weights"], "retinanet")
-    canvas = canvas_for(options)
-    model, class_names = load_model("retinanet", options)
+def pipeline(source: Source) -> Pipeline:
+    source.allow_only(["weights"], "retinanet")
+    canvas = canvas_for(source)
+    model, class_names = load_model("retinanet", source)
     graph = trace(RetinaNetPrediction(model, canvas), example_inputs(canvas), ["prediction"])
     parameters = {"conf_thres": model.score_thresh, "iou_thres": model.nms_thresh, "max_det": model.detections_per_img}
-    parameters |= options.nms_parameters("conf_thres", "iou_thres", "max_det")
+    parameters |= source.nms_parameters("conf_thres", "iou_thres", "max_det")
     # Of the served operators this one has torchvision's rules, under which boxes that were clipped to nothing stay.
     nms = OperatorStep("nms", "yolo_nms", parameters, tensors_of("network", "prediction"))
-    return built_in_pipeline(canvas, [GraphStep("network", graph, NETWORK_INPUTS)], nms, class_names, options)
+    return built_in_pipeline(canvas, [GraphStep("network", graph, NETWORK_INPUTS)], nms, class_names, source)
 
 
 class RetinaNetPrediction(nn.Module):

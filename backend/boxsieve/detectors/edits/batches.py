@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import onnx
 
-from boxsieve.detectors.edits.names import with_prefix
-from boxsieve.detectors.graphs import NodeList, Tensor, extract, subgraphs, with_nodes
+from boxsieve.detectors.graphs import NodeList, Tensor, extract, opset_of, subgraphs, with_nodes, with_prefix
+
+_SLICE_OPSET = 10  # the first whose Slice takes its bounds from tensors
 
 
 def with_batch_axes(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
@@ -29,6 +30,8 @@ def _mark_as_folded(graph: onnx.GraphProto, names: Sequence[str]) -> None:
 
 def with_smaller_batches(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
     """Given fewer rows, the graph repeats them, and drops the surplus results."""
+    if opset_of(model) < _SLICE_OPSET:
+        model = onnx.version_converter.convert_version(model, _SLICE_OPSET)
     inputs = [Tensor.declared_by(info) for info in model.graph.input]
     outputs = [Tensor.declared_by(info) for info in model.graph.output]
     full = with_prefix(model, "full/")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from boxsieve.detectors.graphs import NodeList, Tensor
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, NEVER, Head, HeadLayout, Outputs
+from boxsieve.detectors.sources.head import HEAD_FLAGS, NEVER, Head, HeadLayout, Outputs
 from boxsieve.detectors.sources.onnx_file import original_name
 
 
@@ -19,40 +19,40 @@ def _pairs(outputs: Outputs) -> list[tuple[Tensor, Tensor]]:
 
 
 def _read(outputs: Outputs) -> Head:
-    options, pairs = outputs.options, _pairs(outputs)
-    own_options = ("boxes_output", "box_format", "background_class", "multi_label")
-    options.allow_only([*HEAD_OPTIONS, *own_options], "boxes and scores")
-    if options.boxes_output is not None:
-        pairs = [pair for pair in pairs if original_name(pair[0].name) == options.boxes_output]
+    source, pairs = outputs.source, _pairs(outputs)
+    own_flags = ("boxes_output", "box_format", "background_class", "multi_label")
+    source.allow_only([*HEAD_FLAGS, *own_flags], "boxes and scores")
+    if source.boxes_output is not None:
+        pairs = [pair for pair in pairs if original_name(pair[0].name) == source.boxes_output]
     if len(pairs) != 1:
         raise outputs.misfit("name the output that holds the boxes with --boxes-output")
     boxes, scores = pairs[0]
     rows = boxes.dims[0]
     classes = scores.dims[1] if scores.dims[0] == rows else scores.dims[0]
-    if rows == classes and options.layout is None:
+    if rows == classes and source.layout is None:
         raise outputs.misfit("the scores could be [N,B,C] or [N,C,B]: for the first, pass --layout boxes-scores")
     if (stated := outputs.stated_classes(classes)) not in (None, classes):
         raise outputs.misfit(f"{stated} classes are named, but {original_name(scores.name)!r} has {classes}")
-    if options.box_format is None:
+    if source.box_format is None:
         raise outputs.misfit("say what a box's four numbers are with --box-format xyxy, yxyx or cxcywh")
-    if (options.background_class or 0) >= classes:
-        raise outputs.misfit(f"--background-class: expected less than {classes}, got {options.background_class}")
+    if (source.background_class or 0) >= classes:
+        raise outputs.misfit(f"--background-class: expected less than {classes}, got {source.background_class}")
     outputs.check_values(outputs.samples[boxes.name], outputs.samples[scores.name])
 
     nodes, box_dims = NodeList("head"), (rows, 4) if boxes.dims == (rows, 1, 4) else boxes.dims
     value = nodes.add("Reshape", boxes.name, nodes.integers([0, -1, *box_dims[1:]]))
-    if options.box_format == "yxyx":
+    if source.box_format == "yxyx":
         value = nodes.add("Gather", value, nodes.integers([1, 0, 3, 2]), axis=len(box_dims))
     nodes.cast(value, np.float32, output="boxes")
     value = scores.name if scores.dims[0] == rows else nodes.add("Transpose", scores.name, perm=[0, 2, 1])
     raw_scores = nodes.cast(value, np.float32)
     nodes.add("Identity", _class_scores(outputs, nodes, raw_scores, classes), output="scores")
     parameters = {
-        "box_coding": int(options.box_format == "cxcywh"),
-        "score_activation": options.score_format == "logits",
-        "background_class": -1 if options.background_class is None else options.background_class,
-        **({"class_agnostic": True} if options.agnostic else {}),
-        **options.nms_parameters("score_threshold", "iou_threshold", "max_output_boxes"),
+        "box_coding": int(source.box_format == "cxcywh"),
+        "score_activation": source.score_format == "logits",
+        "background_class": -1 if source.background_class is None else source.background_class,
+        **({"class_agnostic": True} if source.agnostic else {}),
+        **source.nms_parameters("score_threshold", "iou_threshold", "max_output_boxes"),
     }
     input_dims = {"boxes": [-1, -1, 4]} if len(box_dims) == 3 else None
     return Head(nodes, "efficient_nms", ["boxes", "scores"], parameters, classes, input_dims, raw_scores=raw_scores)
@@ -60,17 +60,17 @@ def _read(outputs: Outputs) -> Head:
 
 def _class_scores(outputs: Outputs, nodes: NodeList, scores: str, classes: int) -> str:
     """Return scores [N,B,C] in which a pair of a box and a class that must not be detected has `NEVER`."""
-    options, ids = outputs.options, np.arange(classes)
+    source, ids = outputs.source, np.arange(classes)
 
     def keeping(wanted: str, values: str) -> str:
         return nodes.add("Where", wanted, values, nodes.floats(NEVER))
 
-    if options.score_format == "softmax":
+    if source.score_format == "softmax":
         if classes == 1:
             raise outputs.misfit("a softmax over one class is always 1: pass --score-format logits or probabilities")
         scores = nodes.add("Softmax", scores, axis=2)
-        if options.no_nms and not options.multi_label:  # DETR's rule: a box stands under its best class only
-            objects = keeping(nodes.constant(ids != options.background_class), scores)
+        if source.no_nms and not source.multi_label:  # DETR's rule: a box stands under its best class only
+            objects = keeping(nodes.constant(ids != source.background_class), scores)
             best = nodes.add("ArgMax", objects, axis=2, keepdims=1)
             scores = keeping(nodes.add("Equal", best, nodes.integers(range(classes))), scores)
     if chosen := outputs.chosen_classes(classes):

@@ -1,16 +1,23 @@
-"""What the built-in detectors share: their canvas, their last step and their ensembles' tensors."""
+"""What the built-in detectors share: their canvas, their tracing, their last step and their ensembles' tensors."""
 
 import dataclasses
+import io
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import onnx
 import torch
+from torch import nn
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, Options
+from boxsieve.detectors.graphs import BATCH_AXIS, Tensor, extract
+from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, IMAGENET_MEAN, IMAGENET_STD
 from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Pipeline, detections_of, tensors_of
+from boxsieve.detectors.sources.source import Source
 from boxsieve.steps.canvas import Canvas, Filter, Rounding
 
+OPSET = 17  # the first with LayerNormalization, and every TensorRT 10 reads it
 NETWORK_INPUTS = tensors_of(PREPROCESS, "images", "im_shape")
 # All are trained at a short edge of 800 and a long one of at most 1333, which a canvas rounds up to the stride.
 SHORT_EDGE, LONG_EDGE = 800, 1344
@@ -18,14 +25,12 @@ _LONGEST_PHOTO = 1333
 _COARSEST_STRIDE = 32
 
 
-def imagenet_canvas(options: Options, default_size: tuple[int, int], filter: Filter, rounding: Rounding) -> Canvas:
+def imagenet_canvas(source: Source, default_size: tuple[int, int], filter: Filter, rounding: Rounding) -> Canvas:
     """With sides of 800 or 1344, a photo has its training size if that fits. Otherwise it is as large as fits."""
-    height, width = options.size or default_size
+    height, width = source.size or default_size
     if height % _COARSEST_STRIDE or width % _COARSEST_STRIDE:
         raise BoxsieveError(f"--size: expected multiples of {_COARSEST_STRIDE}, got {height}x{width}")
-    canvas = Canvas(
-        height, width, "pad", mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), filter=options.filter or filter
-    )
+    canvas = Canvas(height, width, "pad", mean=IMAGENET_MEAN, std=IMAGENET_STD, filter=source.filter or filter)
     if {height, width} <= {SHORT_EDGE, LONG_EDGE}:
         return dataclasses.replace(canvas, short_edge=SHORT_EDGE, long_edge=_LONGEST_PHOTO, rounding=rounding)
     return canvas
@@ -36,9 +41,35 @@ def example_inputs(canvas: Canvas) -> dict[str, torch.Tensor]:
     return {"images": torch.zeros(1, *canvas.shape), "im_shape": torch.tensor([[canvas.height / 2, canvas.width / 2]])}
 
 
-def box_nms_step(sources: Mapping[str, str], parameters: Mapping[str, Any], options: Options) -> OperatorStep:
+def trace(module: nn.Module, inputs: Mapping[str, torch.Tensor], output_names: Sequence[str]) -> onnx.ModelProto:
+    """Return a graph whose only free size is the batch. `inputs` are examples, in the order of `forward`'s."""
+    examples = tuple(inputs.values())
+    results: list[torch.Tensor] = []
+    file = io.BytesIO()
+    with module.register_forward_hook(lambda _, __, output: results.extend(output)), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the sizes that tracing fixes, which are fixed on purpose
+        torch.onnx.export(
+            module.eval().requires_grad_(False),
+            examples,
+            file,
+            input_names=list(inputs),
+            output_names=output_names,
+            dynamic_axes={name: {0: BATCH_AXIS} for name in inputs},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+        # The exporter loses track of output sizes, which Triton's configs need.
+        outputs = [
+            Tensor(name, result.numpy().dtype, tuple(map(int, result.shape[1:]))).declaration()
+            for name, result in zip(output_names, results, strict=True)
+        ]
+    model = onnx.load_from_string(file.getvalue())
+    return extract(model, list(model.graph.input), outputs)
+
+
+def box_nms_step(sources: Mapping[str, str], parameters: Mapping[str, Any], source: Source) -> OperatorStep:
     defaults = {"score_thresh": 0.05, "detections_per_im": 100, "legacy_plus_one": False, **parameters}
-    given = options.nms_parameters("score_thresh", "nms", "detections_per_im")
+    given = source.nms_parameters("score_thresh", "nms", "detections_per_im")
     return OperatorStep("nms", "box_with_nms_limit", defaults | given, sources)
 
 
@@ -47,7 +78,7 @@ def built_in_pipeline(
     steps: Sequence[GraphStep | OperatorStep],
     nms: OperatorStep,
     class_names: Sequence[str] | None,
-    options: Options,
+    source: Source,
 ) -> Pipeline:
     return Pipeline(
         canvas,
@@ -56,7 +87,7 @@ def built_in_pipeline(
         tensor_model_inputs=NETWORK_INPUTS,
         tensor_model_outputs=detections_of(nms),
         class_names=class_names,
-        max_batch_size=options.max_batch_size or DEFAULT_MAX_BATCH_SIZE,
+        max_batch_size=source.max_batch_size or DEFAULT_MAX_BATCH_SIZE,
         notes=[]
         if canvas.short_edge is None or canvas.height == canvas.width == LONG_EDGE
         else [_smaller_photos(canvas)],

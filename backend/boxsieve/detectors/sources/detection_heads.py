@@ -12,9 +12,9 @@ from torch import nn
 
 from boxsieve.detectors.graphs import NodeList, Tensor, with_nodes
 from boxsieve.detectors.pipeline import GraphStep, OperatorStep, Pipeline, tensors_of
+from boxsieve.detectors.sources.built_in import trace
 from boxsieve.detectors.sources.rcnn import FEATURES
-from boxsieve.detectors.sources.roi_pool import pool_rois
-from boxsieve.detectors.sources.tracing import trace
+from boxsieve.detectors.sources.torchvision_ops import pool_rois
 
 
 class DetectionHead(nn.Module):

@@ -1,27 +1,50 @@
-"""Which source adapter reads a user's ONNX file."""
+"""Which adapter reads a detector."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from boxsieve.detectors.options import Options
-from boxsieve.detectors.pipeline import Pipeline, Target
+import onnx
+
+from boxsieve.core.errors import BoxsieveError, import_extra
+from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
+from boxsieve.detectors.pipeline import Pipeline
 from boxsieve.detectors.sources import hugging_face, layouts, nms_cut, rt_detr, ultralytics
-from boxsieve.detectors.sources.onnx_file import OnnxFile, read_model
-
-# The first that recognises a file reads it. Any other file is a head of one of the layouts.
-_ADAPTERS = (
-    (ultralytics.recognises, ultralytics.pipeline),
-    (nms_cut.recognises, nms_cut.pipeline),
-    (rt_detr.recognises, rt_detr.pipeline),
-)
+from boxsieve.detectors.sources.model_file import read_model
+from boxsieve.detectors.sources.onnx_file import OnnxFile
+from boxsieve.detectors.sources.overlay import overlay
+from boxsieve.detectors.sources.source import METADATA, Source
 
 
-def file_pipeline(path: Path, options: Options, target: Target) -> Pipeline:
+class Adapter(NamedTuple):
+    describe: Callable[[Path, onnx.ModelProto], Source | None]  # None for a file of another family
+    pipeline: Callable[[OnnxFile], Pipeline] = nms_cut.pipeline_of_any_graph
+
+
+# The first that knows a file reads it.
+ADAPTERS = [
+    Adapter(hugging_face.describe, hugging_face.pipeline),
+    Adapter(ultralytics.describe, ultralytics.pipeline),
+    Adapter(ultralytics.describe_yolov5),
+    Adapter(rt_detr.describe, rt_detr.pipeline),
+    Adapter(lambda path, model: Source()),
+]
+
+
+def pipeline_of(detector: str, options: Options) -> Pipeline:
+    """`detector` is a built-in name, or the path of an ONNX file."""
+    if detector in BUILT_IN_DETECTORS:
+        return import_extra(f"boxsieve.detectors.{detector}", "export").pipeline(overlay(Source(), options))
+    if not Path(detector).is_file():
+        raise BoxsieveError(f"expected {', '.join(BUILT_IN_DETECTORS)} or the path of an ONNX file, got {detector!r}")
     layouts.check_name(options.layout)
+    file, adapter = open_file(Path(detector), options)
+    return adapter.pipeline(file)
+
+
+def open_file(path: Path, options: Options) -> tuple[OnnxFile, Adapter]:
+    """Return the file with all that it and the flags say, and its adapter."""
     model = read_model(path)
-    if hugging_face.recognises(path, model, options):  # the files beside it give its input's size
-        return hugging_face.pipeline(path, model, options, target)
-    file = OnnxFile.of(path, model, options, ultralytics.hints(model))
-    for recognises, pipeline in _ADAPTERS:
-        if recognises(file):
-            return pipeline(file, target)
-    return layouts.pipeline(layouts.outputs_of(file), target)
+    source, adapter = next((source, each) for each in ADAPTERS if (source := each.describe(path, model)))
+    source = source.knowing(METADATA, **ultralytics.common_facts(model))
+    return OnnxFile.of(path, model, overlay(source, options)), adapter

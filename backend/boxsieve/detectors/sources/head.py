@@ -10,14 +10,16 @@ import onnx
 from boxsieve.core.class_names import class_count
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.graphs import NodeList, Tensor, opset_of
-from boxsieve.detectors.options import Options
-from boxsieve.detectors.pipeline import Claims, ModelOutput, OperatorStep, Pipeline, Target, detections_of, tensors_of
-from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
+from boxsieve.detectors.options import PRESETS
+from boxsieve.detectors.pipeline import Claims, ModelOutput, OperatorStep, Pipeline, detections_of, tensors_of
+from boxsieve.detectors.sources.image_input import INPUT_FLAGS
+from boxsieve.detectors.sources.model_file import read_model
 from boxsieve.detectors.sources.network import NETWORK, network_of
-from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name, read_model
+from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name
+from boxsieve.detectors.sources.source import Source
 
-_SELECTION_OPTIONS = ("no_nms", "classes", "agnostic")
-HEAD_OPTIONS = (*INPUT_OPTIONS, *_SELECTION_OPTIONS, "layout", "use_output", "num_classes", "box_units", "score_format")
+_SELECTION_FLAGS = ("no_nms", "classes", "agnostic")
+HEAD_FLAGS = (*INPUT_FLAGS, *_SELECTION_FLAGS, "layout", "use_output", "num_classes", "box_units", "score_format")
 NEVER = float(np.finfo(np.float32).min)  # as a score or as a logit, it passes no threshold
 SCORE_TOLERANCE = 1e-3  # a sigmoid can round to just outside [0, 1], in FP16 by this much
 _LARGEST_FRACTION = 2  # normalised boxes reach somewhat beyond the image
@@ -35,6 +37,7 @@ class Head(NamedTuple):
     has_extras: bool = False
     others: Sequence[Tensor] = ()  # outputs that NMS does not read, such as mask prototypes
     raw_scores: str | None = None  # as in `Claims`
+    preset: str | None = None  # where all heads of this shape prepare photos alike
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,8 @@ class Outputs:
     forms: str  # the layouts that export understands, for messages
 
     @property
-    def options(self) -> Options:
-        return self.file.options
+    def source(self) -> Source:
+        return self.file.source
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -62,33 +65,27 @@ class Outputs:
         return self.file.error(f"{cause}.\nIts outputs:\n{listed}{self.forms}")
 
     def stated_classes(self, by_shape: int | None = None) -> int | None:
-        known, given = by_shape or self.options.num_classes, (self.options.class_names, self.file.hints.class_names)
-        lengths = [class_count(names, known) if names else None for names in given]
-        sources = zip(
-            ("--num-classes", "--class-names", "its metadata"), (self.options.num_classes, *lengths), strict=True
-        )
-        counts = {source: count for source, count in sources if count is not None}
-        if len(set(counts.values())) > 1:
-            raise self.misfit(f"the class counts differ: {', '.join(f'{n} by {by}' for by, n in counts.items())}")
-        return next(iter(counts.values()), None)
+        count, names = self.source.num_classes, self.source.class_names
+        named = class_count(names, by_shape or count) if names else None
+        if count and named and count != named:
+            raise self.misfit(f"the class counts differ: {count} by --num-classes, {named} by --class-names")
+        return count or named
 
     def chosen_classes(self, classes: int | None) -> list[int] | None:
         """Return `--classes`, checked against the head's count if that is known."""
-        chosen = self.options.classes
+        chosen = self.source.classes
         if chosen and classes is not None and max(chosen) >= classes:
             raise self.file.error(f"--classes: expected ids below {classes}, got {max(chosen)}")
         return sorted(set(chosen)) if chosen else None
 
     def check_values(self, boxes: np.ndarray, scores: np.ndarray) -> None:
         """Values that contradict the defaults are a reason to ask."""
-        if self.options.score_format is None and (
-            scores.min() < -SCORE_TOLERANCE or scores.max() > 1 + SCORE_TOLERANCE
-        ):
+        if self.source.score_format is None and (scores.min() < -SCORE_TOLERANCE or scores.max() > 1 + SCORE_TOLERANCE):
             raise self.misfit(
                 f"its class scores run from {scores.min():.3g} to {scores.max():.3g}: check the class count, "
                 "or say what they are with --score-format"
             )
-        if self.options.box_units is None and np.abs(boxes).max() <= _LARGEST_FRACTION:
+        if self.source.box_units is None and np.abs(boxes).max() <= _LARGEST_FRACTION:
             raise self.misfit("its boxes look like fractions of the input: pass --box-units normalized or pixels")
 
 
@@ -112,10 +109,12 @@ def with_opset(file: OnnxFile, version: int) -> OnnxFile:
         raise file.error(
             f"its opset is too old, and ONNX cannot convert it: export it at {version} or later"
         ) from error
-    return OnnxFile.of(file.path, model, file.options, file.hints)
+    return OnnxFile.of(file.path, model, file.source)
 
 
-def head_pipeline(file: OnnxFile, head: Head, target: Target) -> Pipeline:
+def head_pipeline(file: OnnxFile, head: Head) -> Pipeline:
+    if head.preset is not None:
+        file = file.knowing(f"the {head.preset} family", **PRESETS[head.preset])
     carried = {
         original_name(tensor.name): head.nodes.add("Identity", tensor.name, output=f"carried_{index}")
         for index, tensor in enumerate(head.others)
@@ -127,7 +126,7 @@ def head_pipeline(file: OnnxFile, head: Head, target: Target) -> Pipeline:
     if clashes := sorted(outputs.keys() & carried.keys()):
         raise file.error(f"its output {clashes[0]!r} has the name of one that NMS adds: rename it")
     outputs = {name: ModelOutput(f"{NETWORK}.{tensor}") for name, tensor in carried.items()} | outputs
-    network = network_of(file.followed_by(head.nodes), [*head.inputs, *carried.values()], target)
+    network = network_of(file.followed_by(head.nodes), [*head.inputs, *carried.values()])
     return Pipeline(
         file.canvas,
         [network.step, nms],
@@ -142,15 +141,15 @@ def head_pipeline(file: OnnxFile, head: Head, target: Target) -> Pipeline:
 
 
 def _claims(file: OnnxFile, head: Head) -> Claims | None:
-    options = file.options
-    is_its_own_head = head.operator == "yolo_nms" and options.layout in (None, "yolo") and options.head is None
+    source = file.source
+    is_its_own_head = head.operator == "yolo_nms" and source.layout in (None, "yolo") and source.head is None
     if "task" in file.metadata and is_its_own_head:
         return None  # Ultralytics says what it is
     return Claims(
-        options.layout,
-        options.score_format or "probabilities",
-        options.box_format,
-        options.background_class,
+        source.layout,
+        source.score_format or "probabilities",
+        source.box_format,
+        source.background_class,
         head.raw_scores,
-        has_own_head=options.head is not None,
+        has_own_head=source.head is not None,
     )

@@ -1,14 +1,16 @@
 """Which of Hugging Face's detectors an ONNX file is, and how that detector's image processor prepares photos."""
 
-import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.options import Options, ScoreFormat
+from boxsieve.core.text_files import naming, parse_json, read_text
+from boxsieve.detectors.options import IMAGENET_MEAN, IMAGENET_STD, ScoreFormat
+from boxsieve.detectors.sources.source import Source
 from boxsieve.steps.canvas import Rounding
 
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
@@ -16,8 +18,8 @@ _BILINEAR = 2
 _DETR_PROCESSOR = {
     "size": {"shortest_edge": 800, "longest_edge": 1333},
     "do_normalize": True,
-    "image_mean": (0.485, 0.456, 0.406),
-    "image_std": (0.229, 0.224, 0.225),
+    "image_mean": IMAGENET_MEAN,
+    "image_std": IMAGENET_STD,
 }
 
 
@@ -35,7 +37,7 @@ YOLOS = Family("YOLOS", "softmax", ("yolos",), "Yolos", _DETR_PROCESSOR, "yolos"
 RT_DETR = Family(
     "RT-DETR",
     "logits",
-    ("rt_detr",),
+    ("rt_detr", "rt_detr_v2", "d_fine", "deimv2"),
     "RTDetr",
     _DETR_PROCESSOR | {"size": {"height": 640, "width": 640}, "do_normalize": False},
     "detr",
@@ -43,37 +45,26 @@ RT_DETR = Family(
 _FAMILIES = (DETR, YOLOS, RT_DETR)
 
 
-class Processor(NamedTuple):
-    size: tuple[int, int]  # the height and width that it stretches to, or its shortest and longest edge
-    keeps_shape: bool
-    pixel_range: float
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-
 def read_json(path: Path, name: str) -> dict[str, Any]:
     """Return the file `name` of the model at `path`, if it is there. On the hub, ONNX files lie in a folder `onnx`."""
     folder = path.absolute().parent
     for file in [folder / name, *([folder.parent / name] if folder.name == "onnx" else [])]:
         if file.is_file():
-            try:
-                return {**json.loads(file.read_bytes())}
-            except (ValueError, TypeError) as error:
-                raise BoxsieveError(f"{file} cannot be read as a JSON object: {error}") from error
+            with naming(file):
+                if not isinstance(content := parse_json(read_text(file)), dict):
+                    raise ValueError("expected a JSON object")
+            return content
     return {}
 
 
-def family_of(path: Path, graph: onnx.GraphProto, options: Options) -> tuple[Family, str]:
+def family_of(path: Path, graph: onnx.GraphProto, score_format: str | None) -> tuple[Family, str]:
     """Return the family and the evidence for it. Logits do not show whether a softmax or a sigmoid reads them."""
-    model_type, processor = read_json(path, CONFIG).get("model_type"), read_json(path, PROCESSOR)
-    processor_class = str(processor.get("image_processor_type") or processor.get("feature_extractor_type"))
+    model_type = read_json(path, CONFIG).get("model_type")
     evidence = {
-        f"its {CONFIG}": next((each for each in _FAMILIES if model_type in each.model_types), None),
+        f"its {CONFIG}": _family_by_type(model_type),
         "its layers' names": None if model_type else _family_by_names(graph),
-        f"its {PROCESSOR}": None
-        if model_type
-        else next((each for each in _FAMILIES if processor_class.startswith(each.processor_class)), None),
-        "--score-format": {"softmax": DETR, "logits": RT_DETR}.get(options.score_format or ""),
+        f"its {PROCESSOR}": None if model_type else _family_by_processor(read_json(path, PROCESSOR)),
+        "--score-format": {"softmax": DETR, "logits": RT_DETR}.get(score_format or ""),
     }
     found = {source: family for source, family in evidence.items() if family}
     if not found:
@@ -89,9 +80,18 @@ def family_of(path: Path, graph: onnx.GraphProto, options: Options) -> tuple[Fam
                 f"{path}: by {source} it is {family.name} and needs --score-format {family.score_format}, "
                 f"which contradicts {other_source}"
             )
-    if options.score_format == "probabilities":
+    if score_format == "probabilities":
         raise BoxsieveError(f"{path}: by {source} it is {family.name} and needs --score-format {family.score_format}")
     return family, source
+
+
+def _family_by_type(model_type: Any) -> Family | None:
+    return next((each for each in _FAMILIES if model_type in each.model_types), None)
+
+
+def _family_by_processor(settings: Mapping[str, Any]) -> Family | None:
+    name = str(settings.get("image_processor_type") or settings.get("feature_extractor_type"))
+    return next((each for each in _FAMILIES if name.startswith(each.processor_class)), None)
 
 
 def _family_by_names(graph: onnx.GraphProto) -> Family | None:
@@ -103,34 +103,50 @@ def _family_by_names(graph: onnx.GraphProto) -> Family | None:
     return YOLOS if "vit." in names else DETR
 
 
-def processor_of(path: Path, family: Family, options: Options) -> Processor:
+def processor_of(path: Path) -> Source:
+    """Return what the image processor's file says. The settings that it leaves out are its class's defaults."""
     saved = {key: value for key, value in read_json(path, PROCESSOR).items() if value is not None}
-    settings = {**family.processor, **saved}
-
-    def refuse(key: str, flag: str) -> BoxsieveError:
-        return BoxsieveError(f"{path}: {key} {settings[key]!r} in its {PROCESSOR} is not supported: choose with {flag}")
-
-    if settings.get("resample", _BILINEAR) != _BILINEAR and options.filter is None:
-        raise refuse("resample", "--filter")
-    for key, is_unusual in (("do_resize", not settings.get("do_resize", True)), ("pad_size", "pad_size" in settings)):
-        if is_unusual and options.resize is None:
-            raise refuse(key, "--resize and --size")
-    match settings["size"]:
-        case {"height": int(first), "width": int(second)}:
-            size, keeps_shape = (first, second), False
-        case {"shortest_edge": int(first), "longest_edge": int(second)}:
-            size, keeps_shape = (first, second), True
-        case int(first):
-            size, keeps_shape = (first, settings.get("max_size", 1333)), True
-        case _ if options.resize and options.size:
-            size, keeps_shape = options.size, False
-        case _:
-            raise refuse("size", "--resize and --size")
+    source = Source().knowing("Hugging Face's processors", filter="pillow")
+    if not saved:
+        return source
+    family = _family_by_processor(saved) or _family_by_type(read_json(path, CONFIG).get("model_type"))
+    settings = {**(family.processor if family else {}), **saved}
     try:
-        pixel_range = round(255 * float(settings.get("rescale_factor", 1 / 255)), 6)
-        mean, std = (tuple(map(float, settings[key])) for key in ("image_mean", "image_std"))
+        values = _values(settings)
     except (ValueError, TypeError) as error:
         raise BoxsieveError(f"{path}: its {PROCESSOR} has a value that is no number: {error}") from error
-    if not settings["do_normalize"]:
-        mean, std = (0.0,) * 3, (1.0,) * 3
-    return Processor(size, keeps_shape, pixel_range if settings.get("do_rescale", True) else 255, mean, std)
+    geometry, obstacles = _geometry(settings, (family or DETR).rounding), {}
+
+    def refusal(key: str, flags: str) -> str:
+        return f"{path}: {key} {settings.get(key)!r} in its {PROCESSOR} is not supported: choose with {flags}"
+
+    if settings.get("resample", _BILINEAR) != _BILINEAR:
+        source, obstacles["filter"] = Source(), refusal("resample", "--filter")
+    unusual = {"size": not geometry, "do_resize": not settings.get("do_resize", True), "pad_size": "pad_size" in saved}
+    for key in filter(unusual.get, unusual):
+        geometry["resize"], obstacles["resize"] = None, refusal(key, "--resize and --size")
+    source = source.knowing(f"its {PROCESSOR}", channel_order="rgb", pads_with_zeros=True, **geometry, **values)
+    return replace(source, obstacles=obstacles)
+
+
+def _geometry(settings: Mapping[str, Any], rounding: Rounding) -> dict[str, Any]:
+    match settings.get("size"):
+        case {"height": int(height), "width": int(width)}:
+            return {"resize": "stretch", "size": (height, width)}
+        case {"shortest_edge": int(short), "longest_edge": int(long)}:
+            pass
+        case int(short):
+            long = settings.get("max_size", 1333)
+        case _:
+            return {}
+    return {"resize": "fit", "size": (long, long), "short_edge": short, "long_edge": long, "rounding": rounding}
+
+
+def _values(settings: Mapping[str, Any]) -> dict[str, Any]:
+    factor = float(settings.get("rescale_factor", 1 / 255)) if settings.get("do_rescale", True) else 1
+    values: dict[str, Any] = {"pixel_range": round(255 * factor, 6)}
+    if settings.get("do_normalize") is False:
+        return values
+    if not {"do_normalize", "image_mean", "image_std"} <= settings.keys():
+        return {}
+    return values | {name: tuple(map(float, settings[f"image_{name}"])) for name in ("mean", "std")}

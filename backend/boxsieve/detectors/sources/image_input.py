@@ -1,17 +1,23 @@
 """The inputs of a user's graph, and the canvas that photos are put on for it."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx
 
 from boxsieve.detectors.graphs import Tensor, declared_shape, in_words
-from boxsieve.detectors.options import Options
+from boxsieve.detectors.options import PRESETS, YOLO_GREY
+from boxsieve.detectors.sources.source import Source
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.further_inputs import FURTHER_INPUTS
 
-INPUT_OPTIONS = ("size_range", "resize", "pad_value", "channel_order", "pixel_range", "mean", "std")
-_YOLO_GREY = 114
+INPUT_FLAGS = ("preprocess", "size_range", "resize", "pad_value", "channel_order", "pixel_range", "mean", "std")
+_PRESET_ADVICE = """Say how its photos were prepared in training, with those flags or with --preprocess:
+  --preprocess yolo      letterbox, RGB, 0 to 1
+  --preprocess yolox     top left corner, BGR, 0 to 255
+  --preprocess imagenet  stretched, RGB, 0 to 1 with ImageNet's mean and deviation
+A flag beside it changes one part, as in --preprocess yolo --resize stretch."""
 _INPUT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.UINT8)
 
 
@@ -30,8 +36,23 @@ class GraphInputs(NamedTuple):
         return (1, *declared_shape(self.image))[-4:]
 
     @property
+    def channels(self) -> int:
+        return self.shape[self.channel_axis]
+
+    @property
+    def dtype(self) -> str:
+        return Tensor.declared_by(self.image).dtype.name
+
+    @property
     def size(self) -> tuple[int, ...]:
         return self.shape[1:3] if self.channel_axis == 3 else self.shape[2:]
+
+    def fixed_at(self, canvas: Canvas) -> "GraphInputs":
+        image = copy.deepcopy(self.image)
+        axes = image.type.tensor_type.shape.dim
+        height, width = axes[-3:-1] if canvas.channels_last else axes[-2:]
+        height.dim_value, width.dim_value = canvas.height, canvas.width
+        return self._replace(image=image)
 
 
 def inputs_of(graph: onnx.GraphProto) -> GraphInputs:
@@ -79,33 +100,50 @@ def _further(info: onnx.ValueInfoProto) -> Tensor:
     return tensor
 
 
-def canvas_for(inputs: GraphInputs, options: Options, usual_size: tuple[int, int] | None) -> Canvas:
-    dtype, further = Tensor.declared_by(inputs.image).dtype.name, {tensor.name for tensor in inputs.further}
-    height, width = _size(inputs.size, options, usual_size)
-    pixel_range = options.pixel_range or (255 if dtype == "uint8" else 1)
-    mean, std = tuple(options.mean or (0.0,) * 3), tuple(options.std or (1.0,) * 3)
-    if options.pixel_range is None and max(*mean, *std) > pixel_range:
+def canvas_of(source: Source, inputs: GraphInputs, channels: int) -> Canvas:
+    """Raise `ValueError` unless the geometry, the channel order and the values are all known."""
+    if inputs.dtype == "uint8":
+        plain = {"pixel_range": 255, "mean": None, "std": None}
+        source = source.taking("its input", **{name: x for name, x in plain.items() if not source.is_told(name)})
+    order = source.channel_order or ("rgb" if channels == 1 else None)
+    if source.resize is None or order is None or source.pixel_range is None:
+        needed = {
+            "the geometry (--resize)": source.resize,
+            "the channel order (--channel-order)": order,
+            "the values (--pixel-range, and any --mean and --std)": source.pixel_range,
+        }
+        unknown = ", ".join(words for words, value in needed.items() if value is None)
+        raise ValueError(f"it does not say how photos become its input. Unknown: {unknown}.\n{_PRESET_ADVICE}")
+
+    mean, std = tuple(source.mean or (0.0,) * 3), tuple(source.std or (1.0,) * 3)
+    if source.is_told("mean", "std") and not source.is_told("pixel_range") and max(*mean, *std) > source.pixel_range:
         raise ValueError("--mean or --std is above 1: add --pixel-range 255 if they are for pixels of 0 to 255")
-    if inputs.shape[inputs.channel_axis] == 1:
-        if len(set(mean)) > 1 or len(set(std)) > 1:
-            raise ValueError("its input has one channel: give --mean and --std the same value three times")
-        mean, std = mean[:1], std[:1]
-    stretches = any(FURTHER_INPUTS[name].tells_photo_size for name in further)  # PaddleDetection and RT-DETR
+    if channels == 1 and (len(set(mean)) > 1 or len(set(std)) > 1):
+        raise ValueError("its input has one channel: give --mean and --std the same value three times")
+    has_edges = source.resize != "stretch" and source.short_edge is not None
+    height, width = _size(inputs.size, source)
     return Canvas(
         height,
         width,
-        resize=options.resize or ("stretch" if stretches else "pad" if further else "letterbox"),
-        pad_value=_YOLO_GREY if options.pad_value is None else options.pad_value,
-        channel_order=options.channel_order or "rgb",
+        resize=source.resize,
+        short_edge=source.short_edge if has_edges else None,
+        long_edge=source.long_edge if has_edges else None,
+        rounding=(source.rounding if has_edges or source.resize == "pad" else None) or "nearest",
+        pad_value=YOLO_GREY if source.pad_value is None and not source.pads_with_zeros else source.pad_value,
+        channel_order=order,
         channels_last=inputs.channel_axis == 3,
-        pixel_range=pixel_range,
-        mean=mean,
-        std=std,
-        normalized_boxes=options.box_units == "normalized",
-        photo_boxes=options.box_units == "normalized" and "pixel_mask" in further,  # as DETR's: of what the mask leaves
-        dtype=dtype,
-        filter=options.filter or ("pillow" if "orig_target_sizes" in further else "opencv"),
+        pixel_range=source.pixel_range,
+        mean=(mean * 3)[:channels],
+        std=(std * 3)[:channels],
+        normalized_boxes=source.box_units == "normalized",
+        dtype=inputs.dtype,
+        filter=source.filter or "opencv",
     )
+
+
+def with_stand_ins(source: Source) -> Source:
+    """For runs on noise, which show a graph's shapes whatever its pixels are. Some families are known only by those."""
+    return source.knowing("a stand-in", **PRESETS["yolo"])
 
 
 def as_flags(canvas: Canvas) -> str:
@@ -120,13 +158,13 @@ def value_flags(canvas: Canvas) -> str:
     )
 
 
-def _size(declared: tuple[int, ...], options: Options, usual_size: tuple[int, int] | None) -> tuple[int, ...]:
-    if options.size is not None:
-        if any(fixed not in (-1, given) for fixed, given in zip(declared, options.size, strict=True)):
+def _size(declared: tuple[int, ...], source: Source) -> tuple[int, ...]:
+    if source.size is not None and source.is_told("size"):
+        if any(fixed not in (-1, given) for fixed, given in zip(declared, source.size, strict=True)):
             raise ValueError(f"--size differs from the graph's own {'x'.join(map(str, declared))}")
-        return options.size
+        return source.size
     if -1 not in declared:
         return declared
-    if usual_size is not None:
-        return usual_size
+    if source.size is not None:
+        return source.size
     raise ValueError("the input's height and width are dynamic: choose them with --size, such as --size 640x640")

@@ -1,9 +1,10 @@
 """The layouts of heads without NMS, and the choice between them."""
 
+from dataclasses import replace
 from types import ModuleType
 
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.pipeline import Pipeline, Target
+from boxsieve.detectors.pipeline import Pipeline
 from boxsieve.detectors.sources import boxes_scores, rows, yolo, yolox
 from boxsieve.detectors.sources.head import HeadLayout, Outputs, head_pipeline
 from boxsieve.detectors.sources.onnx_file import OnnxFile, original_name
@@ -24,10 +25,10 @@ def check_name(name: str | None) -> None:
 
 
 def outputs_of(file: OnnxFile) -> Outputs:
-    if file.options.head is not None:
+    if file.source.head is not None:
         file = _own_head().prepare(file)
-    elif file.options.layout is not None:
-        file = LAYOUTS[file.options.layout].prepare(file)
+    elif file.source.layout is not None:
+        file = LAYOUTS[file.source.layout].prepare(file)
     file, samples = file.sampled(_used_outputs(file))
     outputs = Outputs(file, samples, forms())
     if any(value.ndim < 2 or len(value) != file.sample_batch for value in samples.values()):
@@ -42,23 +43,29 @@ def _own_head() -> ModuleType:
 
 def _used_outputs(file: OnnxFile) -> list[str]:
     names = {original_name(info.name): info.name for info in file.graph.output}
-    for name in file.options.use_output or ():
+    for name in file.source.use_output or ():
         if name not in names:
             raise file.error(f"--use-output: expected one of {', '.join(map(repr, names))}, got {name!r}")
-    return [names[name] for name in file.options.use_output or names]
+    return [names[name] for name in file.source.use_output or names]
 
 
-def pipeline(outputs: Outputs, target: Target) -> Pipeline:
-    if outputs.options.head is not None:
-        return _own_head().pipeline(outputs, target)
-    name = outputs.options.layout
+def pipeline(outputs: Outputs) -> Pipeline:
+    if outputs.source.head is not None:
+        return _own_head().pipeline(outputs)
+    name = outputs.source.layout
     for layout in [LAYOUTS[name]] if name else [each for each in LAYOUTS.values() if not each.needs_flag]:
         if layout.fits(outputs):
-            return head_pipeline(outputs.file, layout.read(outputs), target)
+            return head_pipeline(outputs.file, layout.read(outputs))
     cause = f"its outputs do not fit {f'--layout {name}' if name else 'any layout'}"
     if len(tables := [repr(original_name(tensor.name)) for tensor in outputs.tables]) > 1:
         cause += f". If {' and '.join(tables)} are several heads, choose one with --use-output"
     raise outputs.misfit(cause)
+
+
+def finished_rows(file: OnnxFile, table: str, origin: str) -> Pipeline:
+    """For a family whose graph gives detections, here as `table` [N,B,6], which it neither suppresses nor clips."""
+    file = replace(file, source=file.source.needing_no_nms(origin).taking(origin, layout="rows"))
+    return pipeline(Outputs(*file.sampled([table]), forms()))._replace(clips_boxes=False)
 
 
 def forms() -> str:

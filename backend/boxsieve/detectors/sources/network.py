@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import onnx
+
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.graphs import Tensor, extract
-from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Target, tensors_of
+from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, tensors_of
 from boxsieve.detectors.sources.image_input import as_flags, value_flags
 from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples
 from boxsieve.steps.canvas import Canvas
@@ -18,31 +20,40 @@ _SHORTEST_SIDE = 32  # of a scaled photo that a plan takes without padding
 class Network(NamedTuple):
     step: GraphStep
     samples: list[Samples]  # its outputs on each canvas that was tried
-    notes: list[str]  # what was assumed, since wrong preprocessing only shows as poor detections
+    notes: list[str]
 
 
-def network_of(file: OnnxFile, outputs: Sequence[str], target: Target) -> Network:
-    """Return the graph from the image to `outputs`."""
-    if file.canvas.resize == "fit":
+def network_of(file: OnnxFile, outputs: Sequence[str]) -> Network:
+    """Return the graph from the image to `outputs`. By now the preprocessing must be known."""
+    canvas = file.known_canvas()
+    if canvas.resize == "fit":
         return _for_unpadded_photos(file, outputs)
-    notes = [f"Photos are prepared as with {as_flags(file.canvas)}"]
+    notes = [f"Photos are prepared as with {as_flags(canvas)}, by {_origins_of_pixels(file)}"]
     if file.fixed_batch == 1:
         notes.append("The graph takes one image at a time: give it a dynamic batch axis to let Triton batch it")
-    feeds = [file.noise(canvas) for canvas in _canvases_to_try(file, target)]
-    if len(feeds) == 1 and -1 in _declared_size(file):
-        notes.append("The plan takes only this size: give --size-range if tensor clients send others")
+    feeds = [file.noise(each) for each in _canvases_to_try(file)]
     try:
         samples = [file.run(each, outputs) for each in feeds]
         for run in samples:  # a traced reshape can turn a larger image into a larger batch
             for name, value in run.items():
                 file.batch_first(name, value)
     except BoxsieveError:
-        if file.options.size_range or len(feeds) == 1:
+        if file.source.size_range or len(feeds) == 1:
             raise
         feeds = feeds[:1]  # tracing often fixes the size inside a graph, as it does the batch
         samples = [file.run(feeds[0], outputs)]
         notes.append("The graph does not work at twice this size, so the tensor ensemble takes only this one")
-    return Network(graph_step(file, NETWORK, tensors_of(PREPROCESS, *feeds[0]), feeds, samples), samples, notes)
+    step = graph_step(file, NETWORK, tensors_of(PREPROCESS, *feeds[0]), feeds, samples)
+    if step.plan_graph is not None:
+        step = step._replace(
+            plan_notes=["The plan takes only this size: give --size-range if tensor clients send others"]
+        )
+    return Network(step, samples, notes)
+
+
+def _origins_of_pixels(file: OnnxFile) -> str:
+    origins = (file.source.origins.get(name) for name in ("resize", "channel_order", "pixel_range", "mean", "std"))
+    return ", ".join(dict.fromkeys(filter(None, origins)))
 
 
 def _for_unpadded_photos(file: OnnxFile, outputs: Sequence[str]) -> Network:
@@ -63,39 +74,39 @@ def _for_unpadded_photos(file: OnnxFile, outputs: Sequence[str]) -> Network:
         f"Photos are scaled to a short edge of {canvas.short_edge} and a long one of at most {canvas.long_edge}, "
         f"and run one at a time without padding, with {value_flags(canvas)}"
     )
-    return Network(step._replace(ranges=ranges), samples, [note])
+    return Network(step._replace(ranges=ranges, plan_graph=None), samples, [note])
 
 
 def graph_step(
     file: OnnxFile, name: str, sources: Mapping[str, str], feeds: Sequence[Samples], results: Sequence[Samples]
 ) -> GraphStep:
-    """Return the graph between the tensors of some runs."""
-    batch, has_range = file.fixed_batch, bool(file.options.size_range)
-    inputs, outputs = ([x.declaration(batch) for x in _tensors_of(runs)] for runs in (feeds, results))
+    """Return the graph between the tensors of some runs. Without bounds, a plan takes only the first's sizes."""
+    batch, has_range = file.fixed_batch, bool(file.source.size_range)
+
+    def between(*ends: Sequence[Samples]) -> onnx.ModelProto:
+        return extract(file.model, *([x.declaration(batch) for x in _tensors_of(runs)] for runs in ends))
+
     ranges = {key: [run[key].shape[1:] for run in feeds] for key in feeds[0]} if has_range else None
     largest = {key: value.shape[1:] for key, value in results[-1 if has_range else 0].items()}
-    part = extract(file.model, inputs, outputs)
-    return GraphStep(name, part, sources, ranges, largest, from_file=True, fixed_batch=batch)
+    for_plan = between(feeds[:1], results[:1]) if len(feeds) > 1 and not has_range else None
+    graph = between(feeds, results)
+    return GraphStep(name, graph, sources, ranges, largest, from_file=True, fixed_batch=batch, plan_graph=for_plan)
 
 
-def _declared_size(file: OnnxFile) -> tuple[int, ...]:
-    return file.input_shape[1:3] if file.canvas.channels_last else file.input_shape[2:]
-
-
-def _canvases_to_try(file: OnnxFile, target: Target) -> list[Canvas]:
+def _canvases_to_try(file: OnnxFile) -> list[Canvas]:
     """Return the canvas and any other sizes, in order. A tensor's size stays free if it differs between them."""
-    declared, size = _declared_size(file), (file.canvas.height, file.canvas.width)
+    declared, size = file.inputs.size, (file.canvas.height, file.canvas.width)
     sizes: list[Sequence[int]] = [size]
-    if file.options.size_range:
-        smallest, largest = file.options.size_range
+    if file.source.size_range:
+        smallest, largest = file.source.size_range
         sizes = [smallest, size, largest]
         for fixed, low, usual, high in zip(declared, *sizes, strict=True):
             if not low <= usual <= high or (fixed != -1 and low != high):
                 raise file.error(
                     f"--size-range: expected a smaller and a larger size than {size[0]}x{size[1]}, "
-                    f"where the input {list(file.input_shape)} is dynamic"
+                    f"where the input {list(file.inputs.shape)} is dynamic"
                 )
-    elif -1 in declared and target != "tensorrt":  # twice the size is still a multiple of the network's stride
+    elif -1 in declared:  # twice the size is still a multiple of the network's stride
         sizes.append([2 * usual if fixed == -1 else usual for fixed, usual in zip(declared, size, strict=True)])
     return [dataclasses.replace(file.canvas, height=height, width=width) for height, width in sizes]
 

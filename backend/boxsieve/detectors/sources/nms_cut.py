@@ -8,14 +8,14 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 
-from boxsieve.detectors.graphs import NodeList, Tensor, dependents, trace_back
+from boxsieve.detectors.graphs import NodeList, Tensor, dependents, trace_back, with_node
 from boxsieve.detectors.pipeline import (
     DETECTIONS,
+    Claims,
     GraphStep,
     ModelOutput,
     OperatorStep,
     Pipeline,
-    Target,
     detections_of,
     tensors_of,
 )
@@ -27,43 +27,63 @@ from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_nam
 from boxsieve.steps.canvas_config import IMAGES
 
 _NMS = "nms"
-_ADAPTERS: dict[str, Callable[[OnnxFile, onnx.NodeProto, Target], Replacement]] = {
+_NODES: dict[str, Callable[[OnnxFile, onnx.NodeProto], Replacement]] = {
     "EfficientNMS_TRT": efficient_nms.replacement,
     "NonMaxSuppression": onnx_nms.replacement,
     "TRTBatchedNMS": batched_nms.replacement,
 }
 
 
-def recognises(file: OnnxFile) -> bool:
-    return bool(_nms_nodes(file))
+def has_nms(graph: onnx.GraphProto) -> bool:
+    return bool(_nms_nodes(graph))
 
 
-def pipeline(file: OnnxFile, target: Target) -> Pipeline:
-    node, *others = _nms_nodes(file)
-    if others or node.op_type not in _ADAPTERS:
+def pipeline_of_any_graph(file: OnnxFile) -> Pipeline:
+    """One without an NMS node is a head of one of the layouts."""
+    return pipeline(file) if has_nms(file.graph) else layouts.pipeline(layouts.outputs_of(file))
+
+
+def pipeline(file: OnnxFile) -> Pipeline:
+    node, *others = _nms_nodes(file.graph)
+    if others or node.op_type not in _NODES:
         raise file.error(
             f"it has its own NMS ({', '.join(each.op_type for each in (node, *others))}), and only one node of "
-            f"{', '.join(_ADAPTERS)} can be cut: export it again without.\n"
+            f"{', '.join(_NODES)} can be cut: export it again without.\n"
             f"Its outputs:\n{file.declared_outputs()}\n{layouts.forms()}"
         )
     if dependents(file.graph, node.output).isdisjoint(info.name for info in file.graph.output):
         raise file.error(f"it has its own NMS ({node.op_type}), but no output of the graph comes from that node")
-    return _cut(_ADAPTERS[node.op_type](file, node, target), list(node.output), target)
+    new = _NODES[node.op_type](file, node)
+    found = _cut(new, list(node.output))
+    return found._replace(claims=_claims(node, new))
 
 
-def _nms_nodes(file: OnnxFile) -> list[onnx.NodeProto]:
-    return [node for node in file.graph.node if "NMS" in node.op_type or node.op_type == "NonMaxSuppression"]
+def _claims(node: onnx.NodeProto, new: Replacement) -> Claims:
+    """A node can be wrong about what it gets. Its type stands for the layout."""
+    parameters, background = new.parameters, new.parameters.get("background_class", -1)
+    return Claims(
+        node.op_type,
+        "logits" if parameters.get("score_activation") else "probabilities",
+        "cxcywh" if parameters.get("box_coding") else new.file.source.box_format,
+        background if background >= 0 else None,
+        raw_scores=None,
+        has_own_head=False,
+    )
 
 
-def _cut(new: Replacement, node_outputs: list[str], target: Target) -> Pipeline:
+def _nms_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    return [node for node in graph.node if "NMS" in node.op_type or node.op_type == "NonMaxSuppression"]
+
+
+def _cut(new: Replacement, node_outputs: list[str]) -> Pipeline:
     file, after = new.file, dependents(new.file.graph, node_outputs)
     kept_outputs = [info.name for info in file.graph.output] if new.results else []
     late, early = ([name for name in kept_outputs if (name in after) == is_late] for is_late in (True, False))
     carried = _read_after_the_node(file, late, after, node_outputs)
     file, passed_on = _passing_on(file, [*early, *carried])
-    network = network_of(file, [*new.inputs, *(tensor.name for tensor in passed_on.values())], target)
+    network = network_of(file, [*new.inputs, *(tensor.name for tensor in passed_on.values())])
     nms = OperatorStep(_NMS, new.operator, new.parameters, tensors_of(NETWORK, *new.inputs), new.input_dims)
-    steps: list[GraphStep | OperatorStep] = [network.step, nms]
+    steps: list[GraphStep | OperatorStep] = [_with_plan_form(network.step, new), nms]
 
     sources = {name: f"{NETWORK}.{passed_on[name].name}" for name in early}
     if new.results and set(late) <= new.results.unchanged.keys():
@@ -83,6 +103,13 @@ def _cut(new: Replacement, node_outputs: list[str], target: Target) -> Pipeline:
         max_batch_size=file.max_batch_size,
         notes=[*network.notes, *new.notes],
     )
+
+
+def _with_plan_form(step: GraphStep, new: Replacement) -> GraphStep:
+    if new.plan_node is None:
+        return step
+    graph = with_node(step.plan_graph or step.graph, new.plan_node)
+    return step._replace(plan_graph=graph, plan_notes=[*step.plan_notes, *new.plan_notes])
 
 
 def _read_after_the_node(file: OnnxFile, outputs: list[str], after: set[str], node_outputs: list[str]) -> list[str]:

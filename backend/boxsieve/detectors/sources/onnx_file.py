@@ -1,10 +1,10 @@
-"""A user's ONNX file as a value: its graph, what its metadata says, and what it really computes."""
+"""A user's ONNX file as a value: its graph, what is known about it, and what it really computes."""
 
-import ast
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,13 +12,12 @@ import onnx
 from boxsieve.core.class_names import names_by_class
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.edits.batches import with_batch_axes
-from boxsieve.detectors.edits.names import with_prefix
-from boxsieve.detectors.graphs import NodeList, Tensor, dependents, extract, in_words, with_nodes
-from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, Options
+from boxsieve.detectors.graphs import NodeList, Tensor, dependents, extract, in_words, with_nodes, with_prefix
+from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE
 from boxsieve.detectors.pipeline import PREPROCESS, tensors_of
-from boxsieve.detectors.sources.image_input import canvas_for, inputs_of
-from boxsieve.detectors.sources.linked_weights import read_linked_weights
-from boxsieve.detectors.sources.node_order import sort_nodes
+from boxsieve.detectors.sources.image_input import GraphInputs, canvas_of, inputs_of, with_stand_ins
+from boxsieve.detectors.sources.model_file import metadata_of
+from boxsieve.detectors.sources.source import Source
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.canvas_config import IMAGES
 from boxsieve.steps.further_inputs import FURTHER_INPUTS, further_input
@@ -33,37 +32,24 @@ def original_name(name: str) -> str:
     return name.removeprefix(_OWN)
 
 
-class Hints(NamedTuple):
-    """What a toolkit says about its file, which spares the user a flag."""
-
-    size: tuple[int, int] | None = None  # of an input that leaves it free
-    class_names: Sequence[str] | None = None
-    keypoint_shape: Sequence[Any] | None = None
-    has_objectness: bool = False
-
-
 @dataclass(frozen=True)
 class OnnxFile:
     path: Path
-    options: Options
+    source: Source
     model: onnx.ModelProto  # its input is called `images`
     metadata: Mapping[str, Any]
-    hints: Hints
-    input_name: str  # as the file has it
-    input_shape: tuple[int, ...]
-    canvas: Canvas
+    inputs: GraphInputs  # with the file's own names
     fixed_batch: int | None
-    further_inputs: Sequence[Tensor] = ()  # these keep their names
-    has_free_channels: bool = False
+    channels: int
+    photo_boxes: bool | None = None  # as in `Canvas`, once a run or the family has shown it
 
     @classmethod
-    def of(cls, path: Path, model: onnx.ModelProto, options: Options, hints: Hints) -> "OnnxFile":
+    def of(cls, path: Path, model: onnx.ModelProto, source: Source) -> "OnnxFile":
         try:
             inputs = inputs_of(model.graph)
-            canvas = canvas_for(inputs, options, hints.size)
         except ValueError as error:
             raise BoxsieveError(f"{path}: {error}") from error
-        model, name, shape, nodes = with_prefix(model, _OWN), inputs.image.name, inputs.shape, NodeList("input")
+        model, name, nodes = with_prefix(model, _OWN), inputs.image.name, NodeList("input")
         if inputs.lacks_batch_axis:
             nodes.add("Gather", IMAGES, nodes.integers(0), output=_OWN + name)
         else:
@@ -72,9 +58,36 @@ class OnnxFile:
             nodes.add("Identity", tensor.name, output=_OWN + tensor.name)
         for node in reversed(nodes.nodes):
             model.graph.node.insert(0, node)
-        batch, has_free_channels = None if shape[0] == -1 else shape[0], shape[inputs.channel_axis] == -1
-        metadata = metadata_of(model)
-        return cls(path, options, model, metadata, hints, name, shape, canvas, batch, inputs.further, has_free_channels)
+        batch = None if inputs.shape[0] == -1 else inputs.shape[0]
+        return cls(path, source, model, metadata_of(model), inputs, batch, 1 if inputs.channels == 1 else 3)
+
+    def knowing(self, origin: str, **facts: Any) -> "OnnxFile":
+        return replace(self, source=self.source.knowing(origin, **facts))
+
+    def taking(self, origin: str, **facts: Any) -> "OnnxFile":
+        return replace(self, source=self.source.taking(origin, **facts))
+
+    @functools.cached_property
+    def canvas(self) -> Canvas:
+        """To try the graph with. It is the canvas to serve only once `known_canvas` does not refuse."""
+        return self._canvas(with_stand_ins(self.source))
+
+    def known_canvas(self) -> Canvas:
+        return self._canvas(self.source)
+
+    def _canvas(self, source: Source) -> Canvas:
+        try:
+            canvas = canvas_of(source, self.inputs, self.channels)
+        except ValueError as error:
+            raise self.error(str(error)) from error
+        # DETR's boxes are fractions of what its mask leaves.
+        by_mask = canvas.normalized_boxes and any(tensor.name == "pixel_mask" for tensor in self.further_inputs)
+        return replace(canvas, photo_boxes=by_mask if self.photo_boxes is None else self.photo_boxes)
+
+    @property
+    def further_inputs(self) -> Sequence[Tensor]:
+        """These keep their names in `model`."""
+        return self.inputs.further
 
     @property
     def graph(self) -> onnx.GraphProto:
@@ -82,7 +95,7 @@ class OnnxFile:
 
     @property
     def max_batch_size(self) -> int:
-        wanted = self.options.max_batch_size
+        wanted = self.source.max_batch_size
         if self.fixed_batch and wanted and wanted > self.fixed_batch:
             raise self.error(f"--max-batch-size is {wanted}, but the graph's batch size is fixed at {self.fixed_batch}")
         return wanted or self.fixed_batch or DEFAULT_MAX_BATCH_SIZE
@@ -94,7 +107,7 @@ class OnnxFile:
     @property
     def tensor_model_inputs(self) -> dict[str, str]:
         further = tensors_of(PREPROCESS, *(tensor.name for tensor in self.further_inputs))
-        return {self.input_name: f"{PREPROCESS}.{IMAGES}", **further}
+        return {self.inputs.image.name: f"{PREPROCESS}.{IMAGES}", **further}
 
     def error(self, message: str) -> BoxsieveError:
         return BoxsieveError(f"{self.path}: {message}")
@@ -103,9 +116,9 @@ class OnnxFile:
         return "\n".join(f"  {in_words(info, _OWN)}" for info in self.graph.output)
 
     def class_names(self, classes: int) -> Sequence[str] | None:
-        if self.options.class_names is not None:
-            return names_by_class(self.options.class_names, classes, background=self.options.background_class)
-        names = self.hints.class_names
+        names = self.source.class_names
+        if names is not None and self.source.is_told("class_names"):
+            return names_by_class(names, classes, background=self.source.background_class)
         return names if names and len(names) == classes else None
 
     def sampled(self, names: Sequence[str], *, shared: Sequence[str] = ()) -> tuple["OnnxFile", Samples]:
@@ -116,15 +129,13 @@ class OnnxFile:
         try:
             file, samples = self._with_working_batch(names, shared)
         except BoxsieveError as error:
-            if not self.has_free_channels:
+            if self.inputs.channels != -1:
                 raise
-            grey = replace(self.canvas, mean=self.canvas.mean[:1], std=self.canvas.std[:1])
             try:
-                file, samples = replace(self, canvas=grey)._with_working_batch(names, shared)
+                file, samples = replace(self, channels=1)._with_working_batch(names, shared)
             except BoxsieveError:
                 raise error from None
-        photo_boxes = file._gives_photo_boxes({name: samples[name] for name in names})
-        return replace(file, canvas=replace(file.canvas, photo_boxes=photo_boxes)), samples
+        return replace(file, photo_boxes=file._gives_photo_boxes({name: samples[name] for name in names})), samples
 
     def _with_working_batch(self, names: Sequence[str], shared: Sequence[str]) -> tuple["OnnxFile", Samples]:
         """Tracing often fixes the batch size inside a graph whose input looks dynamic, or folds the batch axis away."""
@@ -142,11 +153,11 @@ class OnnxFile:
         file = replace(self, model=with_batch_axes(self.model, folded))
         return file, samples | {name: samples[name][None] for name in folded}
 
-    def _gives_photo_boxes(self, samples: Samples) -> bool:
+    def _gives_photo_boxes(self, samples: Samples) -> bool | None:
         """Whether the graph uses the photo's size, which it is told, to scale its boxes."""
         told = [tensor.name for tensor in self.further_inputs if FURTHER_INPUTS[tensor.name].tells_photo_size]
         if not told or dependents(self.graph, told).isdisjoint(samples):
-            return self.canvas.photo_boxes
+            return self.photo_boxes
         doubled = self.run(self.noise(self.canvas, (2 * self.canvas.width, 2 * self.canvas.height)), list(samples))
         ratios = []
         for name, value in samples.items():
@@ -197,27 +208,3 @@ class OnnxFile:
         photos = [photo] * self.sample_batch
         further = {name: further_input(name, dtype, dims, canvas, photos) for name, dtype, dims in self.further_inputs}
         return {IMAGES: images.astype(canvas.dtype), **further}
-
-
-def read_model(path: Path) -> onnx.ModelProto:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        if not model.graph.node:
-            raise ValueError("it holds no graph")
-        read_linked_weights(model, path)
-        sort_nodes(model.graph)
-    except Exception as error:  # protobuf's errors share no narrower base
-        raise BoxsieveError(f"{path} cannot be read as ONNX: {error}") from error
-    return model
-
-
-def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
-    return {entry.key: _literal(entry.value) for entry in model.metadata_props}
-
-
-def _literal(text: str) -> Any:
-    """Ultralytics writes its metadata as Python literals, and words as they are."""
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
-        return text

@@ -11,12 +11,11 @@ from onnx import numpy_helper
 from torch import nn
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.edits.names import with_prefix
 from boxsieve.detectors.finish import with_keypoints
-from boxsieve.detectors.graphs import BATCH_AXIS, NodeList, opset_of
-from boxsieve.detectors.pipeline import Pipeline, Target
+from boxsieve.detectors.graphs import BATCH_AXIS, NodeList, opset_of, with_prefix
+from boxsieve.detectors.pipeline import Pipeline
 from boxsieve.detectors.sources import yolo
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, Outputs, head_pipeline, with_opset
+from boxsieve.detectors.sources.head import HEAD_FLAGS, Head, Outputs, head_pipeline, with_opset
 from boxsieve.detectors.sources.head_file import HeadFile
 from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name
 
@@ -28,24 +27,24 @@ _TOLERANCE = 1e-3
 
 def prepare(file: OnnxFile) -> OnnxFile:
     fixed = ("layout", "box_units", "score_format", "size_range")
-    allowed = [name for name in HEAD_OPTIONS if name not in fixed]
-    file.options.allow_only([*allowed, "head", "multi_label", "background_class"], "--head")
+    allowed = [name for name in HEAD_FLAGS if name not in fixed]
+    file.source.allow_only([*allowed, "head", "multi_label", "background_class"], "--head")
     file = with_opset(file, _OLDEST_OPSET)
     # A head's anchors and factors are those of one size, so the tensor model takes no other.
-    return replace(file, input_shape=(file.input_shape[0], *file.canvas.shape))
+    return replace(file, inputs=file.inputs.fixed_at(file.canvas))
 
 
-def pipeline(outputs: Outputs, target: Target) -> Pipeline:
-    file, options = outputs.file, outputs.options
-    assert options.head is not None
-    head_file = HeadFile(options.head)
+def pipeline(outputs: Outputs) -> Pipeline:
+    file, source = outputs.file, outputs.source
+    assert source.head is not None
+    head_file = HeadFile(source.head)
     samples = {name: _as_given(value) for name, value in outputs.samples.items()}
     expected = head_file.results({original_name(name): value for name, value in samples.items()})
     classes = expected["scores"].shape[2]
     if (stated := outputs.stated_classes(classes)) not in (None, classes):
         raise head_file.error(f"{stated} classes are named, but 'scores' has {classes}")
-    if (options.background_class or 0) >= classes:
-        raise head_file.error(f"--background-class: expected less than {classes}, got {options.background_class}")
+    if (source.background_class or 0) >= classes:
+        raise head_file.error(f"--background-class: expected less than {classes}, got {source.background_class}")
 
     nodes = NodeList("head")
     traced = _trace(head_file, samples, list(expected), opset_of(file.model))
@@ -53,9 +52,9 @@ def pipeline(outputs: Outputs, target: Target) -> Pipeline:
     for index, (name, value) in enumerate(samples.items()):
         nodes.cast(name, value.dtype, output=f"{_PREFIX}input_{index}")
     nodes.nodes += traced
-    _add_prediction(nodes, expected, options.background_class)
+    _add_prediction(nodes, expected, source.background_class)
     head = Head(nodes, "yolo_nms", ["prediction"], yolo.parameters(outputs, classes, False), classes)
-    result = head_pipeline(file, head, target)
+    result = head_pipeline(file, head)
     if "keypoints" not in expected:
         return result
     points, values = expected["keypoints"].shape[2:]

@@ -4,22 +4,21 @@ import torch
 from torch import nn
 
 from boxsieve.detectors.graphs import Tensor
-from boxsieve.detectors.options import Options
 from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
-from boxsieve.detectors.sources.built_in import box_nms_step, built_in_pipeline, example_inputs
+from boxsieve.detectors.sources.built_in import box_nms_step, built_in_pipeline, example_inputs, trace
 from boxsieve.detectors.sources.rcnn_graphs import LEVELS, POOLED_LEVELS, Backbone, BoxHead
+from boxsieve.detectors.sources.source import Source
 from boxsieve.detectors.sources.torchvision_models import canvas_for, load_model
-from boxsieve.detectors.sources.tracing import trace
 
 FEATURES = [f"features_{level}" for level in POOLED_LEVELS]
 _RPN_OUTPUTS = [f"{kind}_{level}" for kind in ("scores", "bbox_deltas") for level in LEVELS]
 
 
-def box_pipeline(detector: str, options: Options) -> tuple[Pipeline, nn.Module]:
+def box_pipeline(detector: str, source: Source) -> tuple[Pipeline, nn.Module]:
     """Return the steps up to NMS, and the model, which may have further heads."""
-    options.allow_only(["weights"], detector)
-    canvas = canvas_for(options)
-    model, class_names = load_model(detector, options)
+    source.allow_only(["weights"], detector)
+    canvas = canvas_for(source)
+    model, class_names = load_model(detector, source)
     rpn, inputs = model.rpn, example_inputs(canvas)
 
     backbone = trace(Backbone(model), {"images": inputs["images"]}, [*FEATURES, *_RPN_OUTPUTS])
@@ -49,5 +48,5 @@ def box_pipeline(detector: str, options: Options) -> tuple[Pipeline, nn.Module]:
         ),
     ]
     nms_sources = tensors_of("box_head", "scores", "boxes") | {"num_rois": "proposals.rpn_rois_num"}
-    nms = box_nms_step(nms_sources, {"nms": model.roi_heads.nms_thresh}, options)
-    return built_in_pipeline(canvas, steps, nms, class_names, options), model
+    nms = box_nms_step(nms_sources, {"nms": model.roi_heads.nms_thresh}, source)
+    return built_in_pipeline(canvas, steps, nms, class_names, source), model

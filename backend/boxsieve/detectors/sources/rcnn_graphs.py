@@ -6,8 +6,7 @@ N counts images, K proposals, C classes with the background, and A anchors per p
 import torch
 from torch import nn
 
-from boxsieve.detectors.sources.box_deltas import clipped_corners
-from boxsieve.detectors.sources.roi_pool import pool_rois
+from boxsieve.detectors.sources.torchvision_ops import clipped_corners, pool_rois
 
 LEVELS = range(5)  # strides 4 to 64
 POOLED_LEVELS = range(4)  # the coarsest level only proposes

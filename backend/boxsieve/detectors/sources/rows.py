@@ -6,7 +6,7 @@ import numpy as np
 
 from boxsieve.core.class_names import check_ids_are_places
 from boxsieve.detectors.graphs import NodeList
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, NEVER, Head, HeadLayout, Outputs, with_opset
+from boxsieve.detectors.sources.head import HEAD_FLAGS, NEVER, Head, HeadLayout, Outputs, with_opset
 
 _SCORE, _CLASS = 4, 5
 _DEFAULTS = {"default_score_threshold": 0.25, "iou_threshold": 0.45, "max_output_size": 300}  # as for a YOLO head
@@ -18,10 +18,10 @@ def _fits(outputs: Outputs) -> bool:
 
 
 def _read(outputs: Outputs) -> Head:
-    options, (table,) = outputs.options, outputs.tables
-    options.allow_only([*(name for name in HEAD_OPTIONS if name != "score_format"), "box_format"], "--layout rows")
-    if options.num_classes is None:
-        check_ids_are_places(options.class_names)
+    source, (table,) = outputs.source, outputs.tables
+    source.allow_only([*(name for name in HEAD_FLAGS if name != "score_format"), "box_format"], "--layout rows")
+    if source.num_classes is None:
+        check_ids_are_places(source.class_names)
     samples, classes = outputs.samples[table.name], outputs.stated_classes()
     ids = samples[..., _CLASS]
     if (ids != np.round(ids)).any():
@@ -34,13 +34,13 @@ def _read(outputs: Outputs) -> Head:
 
     nodes = NodeList("head")
     values = nodes.cast(table.name, np.float32)
-    boxes = _corners(nodes, nodes.columns(values, 0, _SCORE), options.box_format)
+    boxes = _corners(nodes, nodes.columns(values, 0, _SCORE), source.box_format)
     score, label = (nodes.columns(values, column, column + 1) for column in (_SCORE, _CLASS))
     wanted = _is_wanted(nodes, label, outputs.chosen_classes(classes))
     nodes.add("Concat", label, nodes.add("Where", wanted, score, nodes.floats(NEVER)), boxes, axis=2, output="data")
     add_row_numbers(nodes, values)
     # Of the served operators, TVM's takes a box's class as a value, so that their count need not be known.
-    parameters = _DEFAULTS | options.nms_parameters(*_DEFAULTS) | {"force_suppress": bool(options.agnostic)}
+    parameters = _DEFAULTS | source.nms_parameters(*_DEFAULTS) | {"force_suppress": bool(source.agnostic)}
     return Head(nodes, "tvm_nms", ["data", "valid_count", "indices"], parameters, classes)
 
 

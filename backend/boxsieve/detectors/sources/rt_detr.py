@@ -1,27 +1,33 @@
-"""RT-DETR as its authors export it: `labels`, `boxes` and `scores` that need no NMS, scaled by `orig_target_sizes`."""
+"""RT-DETR, D-FINE, DEIM and their kin as their authors export them: `labels`, `boxes` and `scores` that need no NMS.
 
-from dataclasses import replace
+They share `orig_target_sizes` and Pillow's filter, and differ in their pixels' values, so the user states those.
+"""
+
+from pathlib import Path
 
 import numpy as np
+import onnx
 
 from boxsieve.detectors.graphs import NodeList
-from boxsieve.detectors.pipeline import Pipeline, Target
-from boxsieve.detectors.sources import layouts
-from boxsieve.detectors.sources.head import Outputs
+from boxsieve.detectors.pipeline import Pipeline
+from boxsieve.detectors.sources import layouts, nms_cut
 from boxsieve.detectors.sources.onnx_file import OnnxFile, original_name
+from boxsieve.detectors.sources.source import Source
+
+_FAMILY = "the RT-DETR family"
+_COLUMNS = ("boxes", "scores", "labels")
 
 
-def recognises(file: OnnxFile) -> bool:
-    outputs = {original_name(info.name) for info in file.graph.output}
-    is_told_the_size = any(tensor.name == "orig_target_sizes" for tensor in file.further_inputs)
-    return is_told_the_size and outputs == {"labels", "boxes", "scores"} and file.options.head is None
+def describe(path: Path, model: onnx.ModelProto) -> Source | None:
+    is_told_the_size = any(info.name == "orig_target_sizes" for info in model.graph.input)
+    return Source().knowing(_FAMILY, filter="pillow") if is_told_the_size else None
 
 
-def pipeline(file: OnnxFile, target: Target) -> Pipeline:
-    nodes, options = NodeList("rt_detr"), file.options
-    values = {original_name(info.name): nodes.cast(info.name, np.float32) for info in file.graph.output}
-    columns = [nodes.add("Reshape", values[name], nodes.integers([0, 0, -1])) for name in ("boxes", "scores", "labels")]
-    rows = nodes.add("Concat", *columns, axis=2)
-    no_nms = options.no_nms or (options.iou_threshold is None and not options.agnostic) or None
-    as_rows = replace(file.followed_by(nodes), options=replace(options, layout="rows", no_nms=no_nms))
-    return layouts.pipeline(Outputs(*as_rows.sampled([rows]), layouts.forms()), target)._replace(clips_boxes=False)
+def pipeline(file: OnnxFile) -> Pipeline:
+    outputs = {original_name(info.name): info.name for info in file.graph.output}
+    if outputs.keys() != set(_COLUMNS) or file.source.head or nms_cut.has_nms(file.graph):
+        return nms_cut.pipeline_of_any_graph(file)
+    nodes = NodeList("rt_detr")
+    values = [nodes.cast(outputs[name], np.float32) for name in _COLUMNS]
+    table = nodes.add("Concat", *(nodes.add("Reshape", x, nodes.integers([0, 0, -1])) for x in values), axis=2)
+    return layouts.finished_rows(file.followed_by(nodes), table, _FAMILY)

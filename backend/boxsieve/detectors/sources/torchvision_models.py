@@ -11,8 +11,8 @@ from torchvision import models
 
 from boxsieve.core.class_names import names_by_class
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.options import Options
 from boxsieve.detectors.sources.built_in import LONG_EDGE, SHORT_EDGE, imagenet_canvas
+from boxsieve.detectors.sources.source import Source
 from boxsieve.steps.canvas import Canvas
 
 State = Mapping[str, torch.Tensor]
@@ -56,14 +56,14 @@ _ARCHITECTURES = {
 }
 
 
-def canvas_for(options: Options) -> Canvas:
+def canvas_for(source: Source) -> Canvas:
     """torchvision's transform samples as OpenCV does, without averaging."""
-    return imagenet_canvas(options, (SHORT_EDGE, LONG_EDGE), "opencv", "torchvision")
+    return imagenet_canvas(source, (SHORT_EDGE, LONG_EDGE), "opencv", "torchvision")
 
 
-def load_model(detector: str, options: Options) -> tuple[nn.Module, Sequence[str] | None]:
+def load_model(detector: str, source: Source) -> tuple[nn.Module, Sequence[str] | None]:
     """Return the model and its class names."""
-    architecture, path = _ARCHITECTURES[detector], options.weights
+    architecture, path = _ARCHITECTURES[detector], source.weights
     coco = models.get_model_weights(architecture.builder).COCO_V1
     state = _download(coco) if path is None else _read_checkpoint(path, detector)
     builder = architecture.builder + ("_v2" if architecture.only_in_v2 in state else "")
@@ -80,7 +80,7 @@ def load_model(detector: str, options: Options) -> tuple[nn.Module, Sequence[str
             if isinstance(module, nn.BatchNorm2d):
                 module.eps = torch.finfo(torch.float32).tiny  # these weights were trained with none
 
-    names, classes = options.class_names, sizes["num_classes"]
+    names, classes = source.class_names, sizes["num_classes"]
     if names is None:
         return model, coco.meta["categories"] if path is None else None
     if len(names) == classes - 1 and "background" not in names[0].lower():

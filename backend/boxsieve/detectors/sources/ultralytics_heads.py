@@ -1,6 +1,5 @@
 """Ultralytics' heads that give finished rows, as its plain head [N,4+C+E,B], so that one reading serves them all."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import onnx
 from boxsieve.detectors.graphs import NodeList
 from boxsieve.detectors.sources.head import Outputs
 from boxsieve.detectors.sources.onnx_file import OnnxFile
+from boxsieve.detectors.sources.source import METADATA
 
 BOX, _SCORE, _CLASS, ROW_START = 4, 4, 5, 6  # a row is a box, its score, its class and then the extra channels
 
@@ -46,9 +46,9 @@ def centres_and_sizes(nodes: NodeList, rows: str) -> str:
     return nodes.add("Concat", centres, nodes.add("Sub", high, low), axis=2)
 
 
-def with_plain_head(file: OnnxFile, table: str, nodes: NodeList, columns: list[str], **options: Any) -> OnnxFile:
-    """Return the file with these `columns` [N,B,...] in place of its output `table`, and with these options."""
+def with_plain_head(file: OnnxFile, table: str, nodes: NodeList, columns: list[str], **facts: Any) -> OnnxFile:
+    """Return the file with these `columns` [N,B,...] in place of its output `table`, and with these facts."""
     head = nodes.add("Transpose", nodes.add("Concat", *columns, axis=2), perm=[0, 2, 1], output="plain_head")
     file = file.followed_by(nodes)
     next(info for info in file.graph.output if info.name == table).CopyFrom(onnx.ValueInfoProto(name=head))
-    return replace(file, options=replace(file.options, layout="yolo", use_output=None, **options))
+    return file.taking(METADATA, layout="yolo", use_output=None, **facts)

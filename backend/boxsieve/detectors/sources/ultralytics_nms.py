@@ -49,10 +49,10 @@ def without_nms(file: OnnxFile, oriented: bool) -> OnnxFile:
         "score_threshold": max(rule.score_threshold, _PREDICT_SCORE),
         "max_detections": min(limit, _PREDICT_LIMIT),
     }
-    if not file.options.no_nms:
+    if not file.source.no_nms:
         defaults |= {"iou_threshold": rule.iou_threshold, "agnostic": rule.agnostic}
-    unset = {name: value for name, value in defaults.items() if getattr(file.options, name) is None}
-    return with_plain_head(file, table, nodes, [boxes, nodes.columns(rows, BOX, channels)], box_units="pixels", **unset)
+    columns = [boxes, nodes.columns(rows, BOX, channels)]
+    return with_plain_head(file.knowing("its NMS", **defaults), table, nodes, columns, box_units="pixels")
 
 
 def _head_before(file: OnnxFile, best_class: onnx.NodeProto) -> str:

@@ -6,10 +6,11 @@ import numpy as np
 
 from boxsieve.detectors.graphs import NodeList, Tensor
 from boxsieve.detectors.sources import grids
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, HeadLayout, Outputs
+from boxsieve.detectors.sources.head import HEAD_FLAGS, Head, HeadLayout, Outputs
 from boxsieve.detectors.sources.onnx_file import original_name
 
 _ANCHORS_PER_CELL = 3  # in YOLOv3 to v7, which have objectness
+_FIRST_CLASS = 5  # after the box and the objectness
 
 
 class _Reading(NamedTuple):
@@ -30,16 +31,16 @@ class _Reading(NamedTuple):
 
 def parameters(outputs: Outputs, classes: int, objectness: bool) -> dict[str, Any]:
     """Return the keywords of `yolo_nms` that follow from the flags."""
-    options = outputs.options
+    source = outputs.source
     given = {
         "classes": outputs.chosen_classes(classes),
-        "agnostic": options.agnostic,
-        "multi_label": options.multi_label,
+        "agnostic": source.agnostic,
+        "multi_label": source.multi_label,
     }
     return {
         "nc": classes,
         "objectness": objectness,
-        **options.nms_parameters("conf_thres", "iou_thres", "max_det"),
+        **source.nms_parameters("conf_thres", "iou_thres", "max_det"),
         **{keyword: value for keyword, value in given.items() if value},
     }
 
@@ -51,27 +52,39 @@ def _fits(outputs: Outputs) -> bool:
 
 def _read(outputs: Outputs) -> Head:
     (table,) = outputs.tables
-    outputs.options.allow_only([*HEAD_OPTIONS, "extra_channels", "multi_label"], "a YOLO head")
+    outputs.source.allow_only([*HEAD_FLAGS, "extra_channels", "multi_label"], "a YOLO head")
     classes = outputs.stated_classes()
     if classes is None:
         raise outputs.misfit("classes cannot be told from other channels: give --class-names or --num-classes")
     others = tuple(tensor for tensor in outputs.tensors if tensor != table)
     reading = _reading(outputs, table, classes, others)
-    if (score_format := outputs.options.score_format) not in (None, "probabilities"):
+    if (score_format := outputs.source.score_format) not in (None, "probabilities"):
         raise outputs.misfit(f"a YOLO head must return probabilities, so --score-format {score_format} does not apply")
     rows = outputs.samples[table.name] if reading.channels_last else outputs.samples[table.name].transpose(0, 2, 1)
     outputs.check_values(rows[..., :4], rows[..., 4 : 4 + reading.objectness + classes])
 
     nodes = NodeList("head")
     value = nodes.add("Transpose", table.name, perm=[0, 2, 1]) if reading.transposed else table.name
-    nodes.cast(value, np.float32, output="prediction")
+    value = nodes.cast(value, np.float32)
+    if reading.objectness and classes == 1 and not _multiplies_one_class(outputs):
+        is_class = np.arange(rows.shape[2]) == _FIRST_CLASS
+        value = nodes.add("Add", nodes.add("Mul", value, nodes.floats(~is_class)), nodes.floats(is_class))
+    nodes.add("Identity", value, output="prediction")
     keywords, has_extras = parameters(outputs, classes, reading.objectness), reading.extras(table, classes) > 0
-    return Head(nodes, "yolo_nms", ["prediction"], keywords, classes, has_extras=has_extras, others=others)
+    # Only Ultralytics and its copies put the channels first without objectness. Everyone else's rows look alike.
+    has_one_recipe = not (reading.objectness or reading.transposed or outputs.file.further_inputs)
+    head = Head(nodes, "yolo_nms", ["prediction"], keywords, classes, has_extras=has_extras, others=others)
+    return head._replace(preset="yolo" if has_one_recipe else None)
+
+
+def _multiplies_one_class(outputs: Outputs) -> bool:
+    """YOLOv5 and YOLOX do. YOLOv7 and its copies never train a lone class's score, and take the objectness alone."""
+    return bool(outputs.source.has_objectness) or outputs.source.preprocess == "yolox"
 
 
 def _reading(outputs: Outputs, table: Tensor, classes: int, others: tuple[Tensor, ...]) -> _Reading:
     """Every channel must be accounted for. A transposed head is considered only if no usual one fits."""
-    layout, extra_counts = outputs.options.layout, _extra_counts(outputs, others)
+    layout, extra_counts = outputs.source.layout, _extra_counts(outputs, others)
     usual, transposed = (
         [
             reading
@@ -85,7 +98,7 @@ def _reading(outputs: Outputs, table: Tensor, classes: int, others: tuple[Tensor
     if not fits:
         raise outputs.misfit(
             f"{classes} classes and {' or '.join(map(str, sorted(extra_counts)))} extra channels do not fit "
-            f"{original_name(table.name)!r}: check the classes, and give masks or keypoints as --extra-channels"
+            f"{original_name(table.name)!r}: check --num-classes, and give masks or keypoints as --extra-channels"
             + (", or pass --layout yolo-objectness if the fifth channel is objectness" if transposed else "")
         )
     if len(fits) > 1:
@@ -96,9 +109,9 @@ def _reading(outputs: Outputs, table: Tensor, classes: int, others: tuple[Tensor
 
 
 def _extra_counts(outputs: Outputs, others: tuple[Tensor, ...]) -> set[int]:
-    if outputs.options.extra_channels is not None:
-        return {outputs.options.extra_channels}
-    if (keypoints := outputs.file.hints.keypoint_shape) is not None:
+    if outputs.source.extra_channels is not None:
+        return {outputs.source.extra_channels}
+    if (keypoints := outputs.file.source.keypoint_shape) is not None:
         if not all(isinstance(size, int) for size in keypoints):
             raise outputs.misfit(f"its metadata's kpt_shape is {keypoints}: give the count as --extra-channels")
         return {int(np.prod(keypoints))}
@@ -107,7 +120,7 @@ def _extra_counts(outputs: Outputs, others: tuple[Tensor, ...]) -> set[int]:
 
 
 def _ask_if_in_doubt(outputs: Outputs, table: Tensor, reading: _Reading, classes: int) -> None:
-    canvas, has_objectness = outputs.file.canvas, outputs.file.hints.has_objectness
+    canvas, has_objectness = outputs.file.canvas, outputs.file.source.has_objectness
     if reading.objectness and classes == 1 and not has_objectness:
         raise outputs.misfit(
             "its rows could be one class with objectness, or finished detections (box, score, class): "

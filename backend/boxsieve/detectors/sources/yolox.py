@@ -1,12 +1,11 @@
 """YOLOX's head as its repository exports it: offsets within a cell and log sizes, in units of the cell's stride."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from boxsieve.detectors.graphs import NodeList
+from boxsieve.detectors.options import PRESETS
 from boxsieve.detectors.sources import grids, yolo
-from boxsieve.detectors.sources.head import HEAD_OPTIONS, Head, HeadLayout, Outputs, with_opset
+from boxsieve.detectors.sources.head import HEAD_FLAGS, Head, HeadLayout, Outputs, with_opset
 from boxsieve.detectors.sources.onnx_file import OnnxFile
 
 _THRESHOLDS = {"conf_thres": 0.01, "iou_thres": 0.65}  # `test_conf` and `nmsthre` of its experiments
@@ -14,15 +13,8 @@ _FIRST_CLASS = 5
 _FOLLOWS_THE_GRID = 0.9  # as a correlation
 
 
-def _with_its_canvas(file: OnnxFile) -> OnnxFile:
-    file = with_opset(file, 11)
-    options, canvas = file.options, file.canvas
-    canvas = replace(canvas, resize=options.resize or "pad", channel_order=options.channel_order or "bgr")
-    if options.pixel_range is None and not (options.mean or options.std):
-        canvas = replace(canvas, pixel_range=255)
-    if canvas.resize == "pad":
-        canvas = replace(canvas, rounding="down")
-    return replace(file, canvas=canvas)
+def _prepare(file: OnnxFile) -> OnnxFile:
+    return with_opset(file, 11).knowing("the yolox family", **PRESETS["yolox"])
 
 
 def _fits(outputs: Outputs) -> bool:
@@ -31,7 +23,7 @@ def _fits(outputs: Outputs) -> bool:
 
 def _read(outputs: Outputs) -> Head:
     fixed = ("box_units", "score_format", "size_range")  # the last, since the grids are those of one size
-    outputs.options.allow_only([*(name for name in HEAD_OPTIONS if name not in fixed), "multi_label"], "YOLOX")
+    outputs.source.allow_only([*(name for name in HEAD_FLAGS if name not in fixed), "multi_label"], "YOLOX")
     (table,) = outputs.tables
     rows, channels = table.dims
     classes = channels - _FIRST_CLASS
@@ -40,10 +32,7 @@ def _read(outputs: Outputs) -> Head:
     cells = _cells(outputs, rows)
     places, strides = cells[:, :2], cells[:, 2:]
     if grids.correlation(outputs.samples[table.name][0, :, 0], (places * strides)[:, 0]) > _FOLLOWS_THE_GRID:
-        raise outputs.misfit(
-            "its boxes are decoded already: pass --layout yolo-objectness, and for YOLOX's preprocessing "
-            "--resize pad --channel-order bgr --pixel-range 255"
-        )
+        raise outputs.misfit("its boxes are decoded already: pass --layout yolo-objectness --preprocess yolox")
 
     nodes = NodeList("head")
     values, scale = nodes.cast(table.name, np.float32), nodes.floats(strides[None])
@@ -62,4 +51,4 @@ def _cells(outputs: Outputs, rows: int) -> np.ndarray:
     raise outputs.misfit(f"YOLOX at {height}x{width} has {len(options[0])} rows, for strides 8, 16 and 32, not {rows}")
 
 
-YOLOX = HeadLayout("one output [N,B,5+C]   with grid offsets and log sizes", _fits, _read, prepare=_with_its_canvas)
+YOLOX = HeadLayout("one output [N,B,5+C]   with grid offsets and log sizes", _fits, _read, prepare=_prepare)

@@ -6,19 +6,19 @@ import numpy as np
 import onnx
 
 from boxsieve.detectors.graphs import NodeList, attributes_of, constants_of, dependents
-from boxsieve.detectors.pipeline import Target
 from boxsieve.detectors.sources.nms_nodes.node import (
     INT32,
     KEEP_VALUES,
-    LARGEST_FRACTION,
-    NODE_OPTIONS,
+    NODE_FLAGS,
     Replacement,
     RestoredOutputs,
     as_written,
+    check_units,
     in_other_order,
     output_types,
     plugin_attributes,
     plugin_inputs,
+    reaches_an_output_unchanged,
     with_given_thresholds,
 )
 from boxsieve.detectors.sources.onnx_file import OnnxFile
@@ -37,18 +37,19 @@ _ATTRIBUTES: dict[str, Any] = {
 _LARGEST_TOP_K = 3840  # of TensorRT's layer
 
 
-def replacement(file: OnnxFile, node: onnx.NodeProto, target: Target) -> Replacement:
-    file.options.allow_only(NODE_OPTIONS, "a graph with a TRTBatchedNMS node")
+def replacement(file: OnnxFile, node: onnx.NodeProto) -> Replacement:
+    file.source.allow_only(NODE_FLAGS, "a graph with a TRTBatchedNMS node")
     if len(node.input) != 2 or len(node.output) not in (2, 3):
         raise file.error("expected the TRTBatchedNMS node to have 2 inputs and 2 or 3 outputs")
+    if file.source.box_format == "cxcywh":
+        raise file.error("--box-format: TRTBatchedNMS takes corners, so expected xyxy or yxyx")
     attributes = with_given_thresholds(file, node, plugin_attributes(file, node, _ATTRIBUTES), "keep_topk")
     dets, labels = node.output[:2]
-    keeps_dets = _reaches_an_output_unchanged(file.graph, dets) or _is_only_split(file.graph, dets)
-    if not (keeps_dets and _reaches_an_output_unchanged(file.graph, labels)):
+    keeps_dets = reaches_an_output_unchanged(file.graph, dets) or _is_only_split(file.graph, dets)
+    if not (keeps_dets and reaches_an_output_unchanged(file.graph, labels)):
         raise file.error("it changes or drops the boxes or labels of its TRTBatchedNMS node: end the graph there")
     file, samples = file.sampled(node.input)
-    if file.options.box_units is None and np.abs(samples[node.input[0]]).max(initial=0) <= LARGEST_FRACTION:
-        raise file.error("its boxes look like fractions of the input: pass --box-units normalized or pixels")
+    check_units(file, samples[node.input[0]])
     if attributes.get("clip_boxes", True) and not file.canvas.normalized_boxes:
         raise file.error(
             "its TRTBatchedNMS node clips the boxes to [0,1], but they are pixels: set its clip_boxes to 0"
@@ -60,15 +61,11 @@ def replacement(file: OnnxFile, node: onnx.NodeProto, target: Target) -> Replace
     if attributes.get("num_classes", classes) != classes:
         raise file.error(f"its TRTBatchedNMS node is for {attributes['num_classes']} classes, but gets {classes}")
     nodes.add("Reshape", boxes.name, nodes.integers([0, 0, -1, 4]), output="boxes")
-    value, notes = scores.name, []
+    value = scores.name
     if (background := attributes.get("background_label_id", 0)) >= 0:
         value = nodes.add("Mul", value, nodes.constant(np.float32(np.arange(classes) != background)))
-    if top_k > _LARGEST_TOP_K and target == "tensorrt":
-        if top_k < rows:
-            notes.append(f"TensorRT cannot pick a class's best {top_k} boxes, so NMS sees all that pass the threshold")
-    elif top_k > 0 and (top_k < rows or -1 in file.input_shape[1:]):
-        value = _best_of_each_class(nodes, value, top_k)
-    nodes.add("Identity", value, output="scores")
+    picks_best = top_k > 0 and (top_k < rows or -1 in file.inputs.size)
+    nodes.add("Identity", _best_of_each_class(nodes, value, top_k) if picks_best else value, output="scores")
     parameters = {
         "max_output_size_per_class": limit,
         "max_total_size": limit,
@@ -78,15 +75,12 @@ def replacement(file: OnnxFile, node: onnx.NodeProto, target: Target) -> Replace
     }
     results = _results(file, node, limit, samples[node.input[0]].dtype, rows if len(boxes.dims) == 3 else 0)
     inputs = ["boxes", "scores"]
-    return Replacement(file.followed_by(nodes), "combined_nms", inputs, parameters, classes, None, results, notes)
-
-
-def _reaches_an_output_unchanged(graph: onnx.GraphProto, name: str) -> bool:
-    copies = {name}
-    for node in graph.node:
-        if node.op_type in KEEP_VALUES - {"Shape"} and not copies.isdisjoint(node.input):
-            copies.update(node.output)
-    return any(info.name in copies for info in graph.output)
+    new = Replacement(file.followed_by(nodes), "combined_nms", inputs, parameters, classes, None, results)
+    if not picks_best or top_k <= _LARGEST_TOP_K:
+        return new
+    note = f"TensorRT cannot pick a class's best {top_k} boxes, so NMS sees all that pass the threshold"
+    every_box = onnx.helper.make_node("Identity", [value], ["scores"])
+    return new._replace(plan_node=every_box, plan_notes=[note] if top_k < rows else [])
 
 
 def _is_only_split(graph: onnx.GraphProto, dets: str) -> bool:

@@ -6,20 +6,20 @@ import numpy as np
 import onnx
 
 from boxsieve.detectors.graphs import NodeList
-from boxsieve.detectors.pipeline import DETECTIONS, Target
+from boxsieve.detectors.pipeline import DETECTIONS
 from boxsieve.detectors.sources.nms_nodes.node import (
     FP32,
     INT32,
-    LARGEST_FRACTION,
-    NODE_OPTIONS,
+    NODE_FLAGS,
     Replacement,
     RestoredOutputs,
     as_written,
+    check_units,
     in_other_order,
-    may_change,
     output_types,
     plugin_attributes,
     plugin_inputs,
+    reaches_an_output_unchanged,
     with_given_thresholds,
 )
 from boxsieve.detectors.sources.onnx_file import OnnxFile
@@ -35,13 +35,21 @@ _ATTRIBUTES: dict[str, Any] = {
 }
 
 
-def replacement(file: OnnxFile, node: onnx.NodeProto, _: Target) -> Replacement:
-    file.options.allow_only(NODE_OPTIONS, "a graph with an EfficientNMS_TRT node")
+def replacement(file: OnnxFile, node: onnx.NodeProto) -> Replacement:
+    file.source.allow_only(NODE_FLAGS, "a graph with an EfficientNMS_TRT node")
     names = [name for name in node.input if name]
     if len(names) not in (2, 3) or len(node.output) != 4:
         raise file.error("expected the EfficientNMS_TRT node to have 2 or 3 inputs and 4 outputs")
     parameters = with_given_thresholds(file, node, plugin_attributes(file, node, _ATTRIBUTES), "max_output_boxes")
     file, samples = file.sampled(names[:2], shared=names[2:])
+    check_units(file, *(samples[name] for name in names[::2]))
+    if not (reaches_an_output_unchanged(file.graph, node.output[1]) or file.source.is_told("box_units", "box_format")):
+        raise file.error(
+            "it changes the boxes after its EfficientNMS_TRT node, but photos get the node's own: "
+            "say what those are, with --box-units and --box-format"
+        )
+    if len(names) == 2 and file.source.box_format in ("xyxy", "cxcywh"):  # with anchors, its boxes are offsets
+        parameters["box_coding"] = int(file.source.box_format == "cxcywh")
 
     nodes = NodeList("cut")
     tensors = plugin_inputs(file, nodes, names, samples)
@@ -55,7 +63,6 @@ def replacement(file: OnnxFile, node: onnx.NodeProto, _: Target) -> Replacement:
         classes=tensors[1].dims[1],
         input_dims={"boxes": [-1, -1, 4]} if len(tensors[0].dims) == 3 else None,
         results=_results(file, node, parameters["max_output_boxes"], samples[names[0]].dtype),
-        notes=_doubts_about_units(file, node.output[1], [samples[name] for name in names[::2]]),
     )
 
 
@@ -68,16 +75,3 @@ def _results(file: OnnxFile, node: onnx.NodeProto, limit: int, floats: np.dtype)
         if (value, dtype) == (served, own):
             unchanged[name] = served
     return RestoredOutputs(nodes, limit, unchanged)
-
-
-def _doubts_about_units(file: OnnxFile, boxes_output: str, boxes_and_anchors: list[np.ndarray]) -> list[str]:
-    """These affect only the photo ensemble, so they do not stop the export."""
-    if file.options.box_units or file.options.box_format:
-        return []
-    if max(np.abs(each).max(initial=0) for each in boxes_and_anchors) <= LARGEST_FRACTION:
-        doubt = "the node's boxes look like fractions of the input"
-    elif may_change(file.graph, boxes_output):
-        doubt = "the graph may change the boxes after the node"
-    else:
-        return []
-    return [f"Warning: {doubt}, but photos' boxes assume x, y pixels: check --box-units and --box-format"]

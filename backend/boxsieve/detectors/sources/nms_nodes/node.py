@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from boxsieve.detectors.graphs import NodeList, Tensor, dependents, names_read_by
-from boxsieve.detectors.sources.image_input import INPUT_OPTIONS
+from boxsieve.detectors.graphs import NodeList, Tensor, names_read_by
+from boxsieve.detectors.sources.image_input import INPUT_FLAGS
 from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples
 from boxsieve.steps.canvas_config import IMAGES
 
-NODE_OPTIONS = (*INPUT_OPTIONS, "box_format", "box_units")
+NODE_FLAGS = (*INPUT_FLAGS, "box_format", "box_units")
 FP32, INT32 = np.dtype(np.float32), np.dtype(np.int32)
 SWAPPED_AXES = (1, 0, 3, 2)
 KEEP_VALUES = frozenset({"Cast", "Concat", "Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze"})
@@ -37,6 +37,8 @@ class Replacement(NamedTuple):
     input_dims: Mapping[str, Sequence[int]] | None = None
     results: RestoredOutputs | None = None  # without them, the operator replaces the rest of the graph too
     notes: Sequence[str] = ()
+    plan_node: onnx.NodeProto | None = None  # in a plan, in place of the node with its output
+    plan_notes: Sequence[str] = ()
 
 
 def as_written(value: float) -> float:
@@ -54,8 +56,6 @@ def computed_from(graph: onnx.GraphProto, sources: Collection[str]) -> set[str]:
 
 
 def plugin_attributes(file: OnnxFile, node: onnx.NodeProto, kinds: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
-    if file.options.box_format == "cxcywh":
-        raise file.error(f"--box-format: {node.op_type} returns corners, so expected xyxy or yxyx")
     attributes = {}
     for attribute in node.attribute:
         values = np.ravel(onnx.helper.get_attribute_value(attribute))  # YOLOv7 writes lists of one
@@ -70,7 +70,7 @@ def with_given_thresholds(
     file: OnnxFile, node: onnx.NodeProto, attributes: dict[str, Any], limit: str
 ) -> dict[str, Any]:
     flags = {"score_threshold": "--score-threshold", "iou_threshold": "--iou-threshold", limit: "--max-detections"}
-    attributes = attributes | file.options.nms_parameters(*flags)
+    attributes = attributes | file.source.nms_parameters(*flags)
     for name, flag in flags.items():
         if name not in attributes:
             raise file.error(f"the {node.op_type} node has no {name}: give one with {flag}")
@@ -103,7 +103,7 @@ def plugin_inputs(file: OnnxFile, nodes: NodeList, names: Sequence[str], samples
 
 def in_other_order(file: OnnxFile, nodes: NodeList, boxes: str, axis: int) -> str:
     """Go between the graph's order of x and y, and the operators'."""
-    if file.options.box_format != "yxyx":
+    if file.source.box_format != "yxyx":
         return boxes
     return nodes.add("Gather", boxes, nodes.integers(SWAPPED_AXES), axis=axis)
 
@@ -115,7 +115,14 @@ def output_types(file: OnnxFile, node: onnx.NodeProto, usual: Sequence[np.dtype]
     return {name: types.get(name, dtype) for name, dtype in zip(node.output, usual, strict=False)}
 
 
-def may_change(graph: onnx.GraphProto, name: str) -> bool:
-    """Whether anything computes with a tensor's values."""
-    from_it = dependents(graph, [name])
-    return not {node.op_type for node in graph.node if not from_it.isdisjoint(node.input)} <= KEEP_VALUES
+def check_units(file: OnnxFile, *boxes: np.ndarray) -> None:
+    if file.source.box_units is None and max(np.abs(each).max(initial=0) for each in boxes) <= LARGEST_FRACTION:
+        raise file.error("its boxes look like fractions of the input: pass --box-units normalized or pixels")
+
+
+def reaches_an_output_unchanged(graph: onnx.GraphProto, name: str) -> bool:
+    copies = {name}
+    for node in graph.node:
+        if node.op_type in KEEP_VALUES - {"Shape"} and not copies.isdisjoint(node.input):
+            copies.update(node.output)
+    return any(info.name in copies for info in graph.output)

@@ -1,5 +1,6 @@
 """ONNX's NonMaxSuppression and the nodes after it, as one operator that is checked against them."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,15 +9,14 @@ import numpy as np
 import onnx
 
 from boxsieve.core.class_names import check_ids_are_places
-from boxsieve.detectors.graphs import NodeList, dependents, trace_back
-from boxsieve.detectors.pipeline import Target
+from boxsieve.detectors.graphs import NodeList, attributes_of, dependents, trace_back
 from boxsieve.detectors.sources.nms_nodes.agreement import check_agreement
 from boxsieve.detectors.sources.nms_nodes.node import (
     FP32,
-    LARGEST_FRACTION,
-    NODE_OPTIONS,
+    NODE_FLAGS,
     Replacement,
     as_written,
+    check_units,
     computed_from,
 )
 from boxsieve.detectors.sources.nms_nodes.overlap import Overlap, read_overlap
@@ -37,8 +37,12 @@ class _Rule(NamedTuple):
     limit: int = 0  # for an image
 
 
-def replacement(file: OnnxFile, node: onnx.NodeProto, _: Target) -> Replacement:
-    file.options.allow_only([*NODE_OPTIONS, "num_classes"], "a graph with a NonMaxSuppression node")
+def replacement(file: OnnxFile, node: onnx.NodeProto) -> Replacement:
+    file.source.allow_only([*NODE_FLAGS, "num_classes"], "a graph with a NonMaxSuppression node")
+    if (corrected := _with_stated_coding(file, node)) is not None:
+        with contextlib.suppress(NotUnderstoodError):  # or the flag is about boxes that are converted later
+            others = (corrected if each.output == node.output else each for each in file.graph.node)
+            return _replacement(file.with_nodes(others), corrected)
     try:
         return _replacement(file, node)
     except NotUnderstoodError as cause:
@@ -46,6 +50,14 @@ def replacement(file: OnnxFile, node: onnx.NodeProto, _: Target) -> Replacement:
             f"it has its own NMS (NonMaxSuppression) and {cause}, so it cannot be cut: export it again without NMS.\n"
             f"Its outputs:\n{file.declared_outputs()}"
         ) from None
+
+
+def _with_stated_coding(file: OnnxFile, node: onnx.NodeProto) -> onnx.NodeProto | None:
+    """Return the node as `--box-format` has it, if that contradicts it."""
+    stated = {"xyxy": 0, "cxcywh": 1}.get(file.source.box_format or "")
+    if stated in (None, attributes_of(node).get("center_point_box", 0)):
+        return None
+    return onnx.helper.make_node(node.op_type, node.input, node.output, center_point_box=stated)
 
 
 def _replacement(file: OnnxFile, node: onnx.NodeProto) -> Replacement:
@@ -67,12 +79,12 @@ def _replacement(file: OnnxFile, node: onnx.NodeProto) -> Replacement:
         _check_tables(file, node)
     overlap = read_overlap(rig, node, boxes, report)
     limit, keeps_best = read_limit(rig, report, rule.per_class)
-    most = rig.classes * (rule.per_class if -1 in file.input_shape[1:] else min(rule.per_class, rig.rows))
+    most = rig.classes * (rule.per_class if -1 in file.inputs.size else min(rule.per_class, rig.rows))
     rule = rule._replace(limit=limit or min(most, _USUAL_LIMIT))
     notes = []
     if not keeps_best:
         notes.append(f"Of more than {limit} detections the best are served. ONNX Runtime keeps the lowest classes")
-    if limit is None and most > _USUAL_LIMIT and file.options.max_detections is None:
+    if limit is None and most > _USUAL_LIMIT and file.source.max_detections is None:
         notes.append(f"The graph does not limit its detections: the best {_USUAL_LIMIT} are served (--max-detections)")
 
     nodes = NodeList("cut")
@@ -86,11 +98,10 @@ def _replacement(file: OnnxFile, node: onnx.NodeProto) -> Replacement:
         new = _operator(file, nodes, corners, scores, classes + report.label_shift, rig, overlap)
     check_agreement(rig, report, overlap, _with_rule(new, rule), rule.score_threshold, classes, rule.limit)
     file, samples = new.file.sampled([corners])  # only now is it known which boxes are served
-    if file.options.box_units is None and np.abs(samples[corners]).max() <= LARGEST_FRACTION:
-        raise file.error("its boxes look like fractions of the input: pass --box-units normalized or pixels")
-    if (stated := file.options.num_classes) not in (None, new.classes):
+    check_units(file, samples[corners])
+    if (stated := file.source.num_classes) not in (None, new.classes):
         raise file.error(f"--num-classes is {stated}, but the graph has {new.classes}")
-    given: dict[str, Any] = file.options.nms_parameters("score_threshold", "iou_threshold", "limit")
+    given: dict[str, Any] = file.source.nms_parameters("score_threshold", "iou_threshold", "limit")
     if "limit" in given and rule.per_class >= rule.limit:  # then it never bound before the limit did
         given["per_class"] = given["limit"]
     return _with_rule(new, rule._replace(**given))._replace(file=file, notes=notes)
@@ -147,12 +158,12 @@ def _with_box_table(file: OnnxFile, rig: Rig) -> tuple[OnnxFile, str]:
 
 
 def _label_count(rig: Rig) -> int:
-    options = rig.file.options
+    source = rig.file.source
     if count := rig.label_count():
         return count
-    if options.num_classes is None:
-        check_ids_are_places(options.class_names)
-    if not (count := options.num_classes or len(options.class_names or ())):
+    if source.num_classes is None:
+        check_ids_are_places(source.class_names)
+    if not (count := source.num_classes or len(source.class_names or ())):
         raise rig.file.error(
             "its labels come from outside its NonMaxSuppression node: give their number with --num-classes"
         )

@@ -32,7 +32,7 @@ def read_overlap(rig: Rig, node: onnx.NodeProto, boxes: str, report: NodeReport)
     candidates, compared = (np.vstack([run[name][0] for run in runs]).astype(float) for name in (boxes, rig.boxes))
     as_corners = _TO_CORNERS["cxcywh" if attributes_of(node).get("center_point_box") else "xyxy"]
     returned, tolerance = candidates @ report.box_map[:4] + report.box_map[4], precision(rig)
-    given = rig.file.options.box_format
+    given = rig.file.source.box_format
     for to_corners in [_TO_CORNERS[each] for each in ([given] if given else ["xyxy", "cxcywh"])]:
         for axes in (_TO_CORNERS["xyxy"], _TO_CORNERS["yxyx"]):
             found = linear_map(returned @ to_corners, compared @ as_corners @ axes, tolerance)

@@ -1,16 +1,50 @@
-"""Weights that an ONNX file keeps in other files. An export holds them itself, so it can be moved."""
+"""Reading an ONNX file whole. An export holds the weights of other files itself, so that it can be moved."""
 
+import ast
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
+from typing import Any
 
 import onnx
+import onnx_ir
 
+from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.graphs import subgraphs
 
 _LARGEST_MODEL = 2**31 - 1  # protobuf's limit
 
 
-def read_linked_weights(model: onnx.ModelProto, path: Path) -> None:
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if not model.graph.node:
+            raise ValueError("it holds no graph")
+        _read_linked_weights(model, path)
+        return _sorted(model)
+    except Exception as error:  # protobuf's errors share no narrower base
+        raise BoxsieveError(f"{path} cannot be read as ONNX: {error}") from error
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
+    return {entry.key: _literal(entry.value) for entry in model.metadata_props}
+
+
+def _literal(text: str) -> Any:
+    """Ultralytics writes its metadata as Python literals, and words as they are."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def _sorted(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Converters append their casts at the end. ONNX Runtime takes that, but our edits need the nodes in order."""
+    editable = onnx_ir.from_proto(model)
+    editable.graph.sort()
+    return onnx_ir.to_proto(editable)
+
+
+def _read_linked_weights(model: onnx.ModelProto, path: Path) -> None:
     """ONNX's own loader refuses symbolic links, of which Hugging Face's cache is made."""
     size = path.stat().st_size
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]

@@ -1,11 +1,31 @@
-"""The flags of `boxsieve export` for an ONNX file's outputs."""
+"""The flags of `boxsieve export` that describe an ONNX file."""
 
 import argparse
 from pathlib import Path
 from typing import get_args
 
 from boxsieve.cli import flags
-from boxsieve.detectors.options import BoxFormat, BoxUnits, ScoreFormat
+from boxsieve.detectors.options import PRESETS, YOLO_GREY, BoxFormat, BoxUnits, ScoreFormat
+
+
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    sizes = "for tensorrt and a dynamic input: the sizes that NAME_tensor takes (default: only --size)"
+    add_pixel_flags(parser).add_argument("--size-range", type=flags.size, nargs=2, metavar=("MIN", "MAX"), help=sizes)
+
+
+def add_pixel_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    about = "How photos become its input, where the file does not say. A value is (pixel - mean) / std."
+    group = parser.add_argument_group("an ONNX file's input", about)
+    add = group.add_argument
+    presets = "yolo: letterbox, RGB, 0 to 1; yolox: top left, BGR, 0 to 255; imagenet: stretched, RGB, its mean and std"
+    add("--preprocess", choices=PRESETS, help=f"{presets}. Each flag below overrules one part")
+    add("--resize", choices=("letterbox", "pad", "stretch"), help="centred, top left, or out of shape")
+    add("--pad-value", type=flags.count, metavar="V", help=f"grey around the photo, 0 to 255 (default: {YOLO_GREY})")
+    add("--channel-order", choices=("rgb", "bgr"))
+    add("--pixel-range", type=int, choices=(1, 255), help="the value of white")
+    add("--mean", type=float, nargs=3, metavar="M", help="in the input's channel order (default: 0 0 0)")
+    add("--std", type=float, nargs=3, metavar="S", help="in the input's channel order (default: 1 1 1)")
+    return group
 
 
 def add_head_flags(parser: argparse.ArgumentParser) -> None:
