@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from itertools import cycle
 
-from boxsieve.launcher import cuda_pool
+from boxsieve.launcher import cuda_pool, photo_queues
 from boxsieve.launcher.repositories import ConfigMessage
 from boxsieve.steps.model_config import CUDA_POOL_PARAMETER
 
@@ -12,6 +12,7 @@ from boxsieve.steps.model_config import CUDA_POOL_PARAMETER
 def tune(configs: Mapping[str, ConfigMessage]) -> None:
     """Edit in place the configs of all models that one server loads, the user's own among them, by model name."""
     _keep_pipelines_on_one_card(configs)
+    photo_queues.bound_photo_queues(configs, photo_queues.usable_memory())
 
 
 def _keep_pipelines_on_one_card(configs: Mapping[str, ConfigMessage]) -> None:
