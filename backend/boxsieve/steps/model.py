@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from boxsieve.core.engine import Array
+from boxsieve.steps import photo_by_photo
 from boxsieve.steps.instance_gpu import assigned_gpu
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.registry import build_step
@@ -23,6 +24,10 @@ class Model:
         warn: Callable[[str], None],
         load_plan: Callable[[Path], LoadedPlan] = runtime.load_plan,
     ) -> None:
+        self._by_photo = None
+        if config.parameter(photo_by_photo.PARAMETER, bool, False):
+            self._by_photo = photo_by_photo.PhotoByPhoto(config)
+            config = self._by_photo.step_config
         gpu = assigned_gpu(config, warn)
         self._runner = Runner(totals, gpu)
         self._step = build_step(config, Resources(totals, gpu, load_plan, self._runner))
@@ -31,6 +36,9 @@ class Model:
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         """Answer one batch, in order. On return the GPU has finished with the inputs, and the outputs are whole."""
+        return self._execute(requests) if self._by_photo is None else self._by_photo.execute(self._execute, requests)
+
+    def _execute(self, requests: Sequence[Request]) -> list[Answer]:
         leaving: list[dict[str, Array]] = []
         try:
             answers = self._runner.run(self._step, requests)

@@ -51,8 +51,11 @@ class MasksStep(FinishingStep):
         for name, data_types in _TRACED.items():
             expect_type("input", name, config.inputs, *data_types)
         # The canvas's width and height, in the units of the network's boxes.
-        self._canvas_extent = config.parameter("canvas_extent", tuple[float, float])
-        expect_positive("canvas_extent", *self._canvas_extent)
+        # Where each photo has its own canvas, `cell_extent` gives those of one cell of the prototypes instead.
+        self._is_per_cell = "cell_extent" in config.parameters
+        extent = "cell_extent" if self._is_per_cell else "canvas_extent"
+        self._extent = config.parameter(extent, tuple[float, float])
+        expect_positive(extent, *self._extent)
         self._drops_empty = config.parameter("drop_empty", bool, False)
         self._limits, self._tracer = read_limits(config, MaskLimits), CpuTracer()
 
@@ -89,8 +92,10 @@ class MasksStep(FinishingStep):
         (height, width), (scale, offset) = photo_size(size), np.split(transform.astype(float), 2)
         if not (np.isfinite(transform).all() and (scale > 0).all()):
             raise BadValueError(TRANSFORM, f"expected finite numbers and positive scales, got {transform.tolist()}")
-        start, length = (tuple(each / scale / self._canvas_extent) for each in (-offset, np.array([width, height])))
-        return photo_taps((width, height), start, length, (shape[-1], shape[-2]))
+        cells = shape[-1], shape[-2]
+        canvas = np.multiply(self._extent, cells if self._is_per_cell else 1)
+        start, length = (tuple(each / scale / canvas) for each in (-offset, np.array([width, height])))
+        return photo_taps((width, height), start, length, cells)
 
     def _write(self, edges: Iterable[np.ndarray], tensors: Arrays, outputs: Arrays) -> None:
         height, width = map(int, tensors[SIZE])
