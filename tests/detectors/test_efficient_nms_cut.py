@@ -114,6 +114,7 @@ def test_the_tensor_model_keeps_the_graphs_tensors(client):
         ("pixels", "FP32", [-1, 3, HEIGHT, WIDTH]),
         ("dets", "FP32", [-1, LIMIT, 5]),
         ("labels", "INT32", [-1, LIMIT]),
+        ("revision", "INT32", [-1, 1]),
     ]
     np.testing.assert_allclose(answer["dets"], dets, atol=1e-3)
     np.testing.assert_array_equal(answer["labels"], labels.numpy(), strict=True)
@@ -166,7 +167,11 @@ def test_a_graph_of_the_newer_exporter_is_cut_too(tmp_path):
     tensor_model = read_configs(export(path, tmp_path / "models", *AS_YOLO))["new_tensor"]
 
     assert tensor_model.max_batch_size == 8
-    assert [(each.name, each.dims) for each in tensor_model.output] == [("dets", [LIMIT, 5]), ("labels", [LIMIT])]
+    assert [(each.name, each.dims) for each in tensor_model.output] == [
+        ("dets", [LIMIT, 5]),
+        ("labels", [LIMIT]),
+        ("revision", [1]),
+    ]
 
 
 def test_a_half_precision_graph_keeps_its_types(tmp_path):
@@ -177,7 +182,7 @@ def test_a_half_precision_graph_keeps_its_types(tmp_path):
     tensor_model = read_configs(export(path, tmp_path / "models", *AS_YOLO))["half_tensor"]
 
     types = [DataType.Name(each.data_type) for each in (*tensor_model.input, *tensor_model.output)]
-    assert types == ["TYPE_FP16", "TYPE_INT32", "TYPE_FP16", "TYPE_FP16", "TYPE_INT32"]
+    assert types == ["TYPE_FP16", "TYPE_INT32", "TYPE_FP16", "TYPE_FP16", "TYPE_INT32", "TYPE_INT32"]
 
 
 def test_boxes_that_change_after_the_node_must_be_described(tmp_path, capsys):

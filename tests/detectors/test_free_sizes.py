@@ -46,6 +46,7 @@ def test_the_tensor_model_keeps_the_free_sizes_and_photos_still_work(client):
         ("pixels", [-1, 3, -1, -1]),
         ("dets", [-1, LIMIT, 5]),
         ("masks", [-1, 7, -1, -1]),
+        ("revision", [-1, 1]),
     ]
     assert client.ask("cut", as_request(encode(photo("coffee"))))["num_detections"] > 0
 

@@ -9,7 +9,8 @@ from onnx import numpy_helper
 
 from boxsieve.detectors.edits.box_products import without_box_products
 from boxsieve.detectors.edits.byte_values import with_bytes_as_floats
-from boxsieve.tensorrt.build import PlanRecipe, build_plans
+from boxsieve.tensorrt.build import build_plans
+from boxsieve.tensorrt.recipes import PlanRecipe
 
 RANDOM = np.random.default_rng(0)
 BYTE_CONSTANTS = {

@@ -3,7 +3,7 @@
 import onnx
 import pytest
 
-from boxsieve.tensorrt.script import read_recipes
+from boxsieve.repository.revisions import read_recipes
 from tests.detectors import heads
 from tests.detectors.pyramid_heads import Pyramid, best_class_rows, undecoded
 from tests.detectors.repositories import AS_YOLO, export

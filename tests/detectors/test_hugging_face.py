@@ -12,8 +12,8 @@ import transformers
 from transformers.models.yolos.image_processing_yolos import get_size_with_aspect_ratio_yolos
 
 from boxsieve.launcher.server import Server
+from boxsieve.repository.revisions import read_recipes
 from boxsieve.steps.canvas import Canvas
-from boxsieve.tensorrt.script import read_recipes
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, export, parameters_of, run
 from tests.detectors.samples import as_request, assert_same_detections, detections_of, encode, photo

@@ -7,7 +7,7 @@ from onnx import helper
 from PIL import Image
 
 from boxsieve.detectors.graphs import NodeList
-from boxsieve.tensorrt.script import read_recipes
+from boxsieve.repository.revisions import read_recipes
 from tests.detectors import heads
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import AS_YOLO, export, run

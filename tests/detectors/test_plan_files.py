@@ -3,6 +3,7 @@
 import errno
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -11,15 +12,19 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from boxsieve.core import compile_cache
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.tensorrt.build import PlanRecipe, build_plans, build_script
+from boxsieve.repository.plans import rebuild_plans
+from boxsieve.repository.revisions import read_recipes
+from boxsieve.tensorrt import build
+from boxsieve.tensorrt.build import build_plans
 from boxsieve.tensorrt.driver import has_gpu
 from boxsieve.tensorrt.library import import_tensorrt, name_and_version
 from boxsieve.tensorrt.loaded_plan import PlanInput
 from boxsieve.tensorrt.runtime import load_plan
-from boxsieve.tensorrt.script import read_recipes
+from boxsieve.tensorrt.script import build_script
 from tests.detectors import stand_in_driver
-from tests.detectors.repositories import ROOT, run
+from tests.detectors.repositories import FOR_TENSORRT, ROOT, export, run
 
 PLAN = "yolo_network/1/model.plan"
 
@@ -28,6 +33,10 @@ PLAN = "yolo_network/1/model.plan"
 def released(tmp_path):
     """Exported by the first release, without plans."""
     return shutil.copytree(ROOT / "tests/released/2d2f954/yolo_tensorrt", tmp_path / "it's $HOME")
+
+
+def edit(path, old, new):
+    path.write_text(path.read_text().replace(old, new))
 
 
 def full_tensorrt(version):
@@ -58,14 +67,64 @@ def test_an_old_or_broken_tensorrt_is_named_and_not_passed_over(source, cause, m
         import_tensorrt()
 
 
-def test_recipes_are_read_back_from_the_script(tmp_path):
-    recipes = [
-        PlanRecipe("a b/1", {"x:0": [(3, 8), (3, 16), (3, 32)], "y": [(2,)] * 3}, 4, ("it's/1", "$(c)")),
-        PlanRecipe("fixed/1", {}, 1),
-    ]
-    (tmp_path / "build_plans.sh").write_text(build_script(recipes))
+def trtexec_calls(repository):
+    """Run the repository's script. Each "plan" holds the arguments that it was built with."""
+    recorder = repository.parent / "trtexec"
+    recorder.write_text('#!/bin/sh\necho "$@" > "${2#*=}"\n')
+    recorder.chmod(0o755)
+    subprocess.run([repository / "build_plans.sh"], env={"TRTEXEC": str(recorder)}, check=True)
+    calls = {str(path.relative_to(repository)): path.read_text() for path in repository.rglob("model.plan")}
+    for path in calls:
+        (repository / path).unlink()
+    return calls
 
-    assert read_recipes(tmp_path) == recipes
+
+@pytest.mark.parametrize("stored", ["2d2f954/yolo_tensorrt", "f86c81d/tensorrt", "f86c81d/tensorrt_sizes"])
+def test_the_recipes_of_format_1_are_those_of_its_script(stored, tmp_path):
+    out = shutil.copytree(ROOT / "tests/released" / stored, tmp_path / "models")
+    expected = trtexec_calls(out)
+    if "single_network/1/model.plan" in expected:  # trtexec itself takes a batch axis without a range as 1
+        shapes = "".join(f" --{each}Shapes=images:1x3x64x96" for each in ("min", "opt", "max"))
+        expected["single_network/1/model.plan"] = expected["single_network/1/model.plan"].replace(shapes, "")
+
+    (out / "build_plans.sh").write_text(build_script(read_recipes(out)))
+
+    assert trtexec_calls(out) == expected != {}
+
+
+@pytest.mark.parametrize("stored", ["tensorrt", "tensorrt_sizes"])
+def test_build_gives_every_plan_of_a_released_export(stored, tmp_path):
+    out = shutil.copytree(ROOT / "tests/released/f86c81d" / stored, tmp_path / "models")
+
+    assert run("build", out) == 0
+
+    assert all(graph.with_name("model.plan").stat().st_size > 1000 for graph in out.rglob("model.onnx"))
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache:DeprecationWarning")
+def test_the_full_tensorrt_gets_the_timings_of_its_last_build(released, monkeypatch):
+    """TensorRT-RTX has the same calls, though it puts nothing into the cache."""
+    config, kept, given = import_tensorrt().IBuilderConfig, {}, []
+    create = config.create_timing_cache
+    monkeypatch.setattr(build, "is_rtx", lambda _: False)
+    monkeypatch.setattr(compile_cache, "recall", lambda *key: kept.get(key))
+    monkeypatch.setattr(
+        compile_cache, "remember", lambda name, library, timings: kept.update({(name, library): timings})
+    )
+    monkeypatch.setattr(config, "create_timing_cache", lambda self, data: (given.append(data), create(self, b""))[1])
+
+    build_plans(released, read_recipes(released))
+    (key,) = kept
+    kept[key] = b"timings"
+    build_plans(released, read_recipes(released))
+
+    assert given == [b"", b"timings"]
+
+
+def test_a_plan_goes_to_its_own_revision_if_an_export_lands_during_the_build(released, yolo_file):
+    rebuild_plans(released, "yolo", lambda _: export(yolo_file, released, *FOR_TENSORRT))
+
+    assert list(released.rglob("model.plan")) == [released / "yolo/revisions/1" / PLAN]
 
 
 def test_build_replaces_the_plans_of_a_released_export_in_one_step(released):
@@ -84,11 +143,8 @@ def test_build_replaces_the_plans_of_a_released_export_in_one_step(released):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda script, _: script.unlink(), "expected an export with --target tensorrt"),
-        (lambda script, _: script.write_text("#!/bin/sh\n"), "has no build commands"),
-        (lambda script, _: script.write_text(script.read_text() + 'build x --noTF32 "$@"\n'), "export did not write"),
-        (lambda script, _: script.write_text(script.read_text().replace("=images:1x", "=images:2x")), "did not write"),
-        (lambda script, _: script.write_text(script.read_text().replace("x64x96", "x32x96")), "cannot build yolo_net"),
+        (lambda script, _: script.with_name("boxsieve.json").unlink(), "expected an export with --target tensorrt"),
+        (lambda _, graph: edit(graph.parents[1] / "config.pbtxt", "64, 96", "32, 96"), "cannot build yolo_net"),
         (lambda script, _: script.with_name("boxsieve.json").write_text('{"format_version": 9}'), "format version 9"),
         (lambda _, graph: graph.unlink(), "model.onnx is missing"),
         (lambda _, graph: graph.write_bytes(b"not a graph"), "cannot read yolo_network/1/model.onnx"),

@@ -8,7 +8,9 @@ import onnxruntime
 import pytest
 import torch
 
-from boxsieve.tensorrt.build import PlanRecipe, build_script
+from boxsieve.repository.revisions import current_revisions
+from boxsieve.tensorrt.recipes import PlanRecipe
+from boxsieve.tensorrt.script import build_script
 from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, export, read_configs, run
 from tests.detectors.samples import channels_first, photo
 from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, save
@@ -17,6 +19,7 @@ from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, save
 RECORDER = """#!/bin/sh
 for word; do case $word in --saveEngine=*) plan=${word#*=};; esac; done
 printf '%s\\n' "$@" > "$plan"
+eval "${MEANWHILE:-}"
 exit "${STATUS:-0}"
 """
 
@@ -60,6 +63,7 @@ def test_the_script_builds_each_missing_plan_wherever_the_repository_is(yolo_fil
 
 def test_the_script_rebuilds_on_request_and_copies_follow(run_script, tmp_path):
     (tmp_path / "first").mkdir()
+    (tmp_path / "first" / "model.onnx").touch()
     (tmp_path / "build_plans.sh").write_text(build_script([PlanRecipe("first", {}, 1, ["it's/1", "-n"])]))
     (tmp_path / "build_plans.sh").chmod(0o755)
     plan, *copies = (tmp_path / folder / "model.plan" for folder in ("first", "it's/1", "-n"))
@@ -80,6 +84,7 @@ def test_the_script_rebuilds_on_request_and_copies_follow(run_script, tmp_path):
 def test_the_script_takes_a_folders_name_as_text(run_script, tmp_path):
     folder = "a'b $(touch ran) `touch ran`"
     (tmp_path / folder).mkdir()
+    (tmp_path / folder / "model.onnx").touch()
     (tmp_path / "build_plans.sh").write_text(build_script([PlanRecipe(folder, {}, 1)]))
     (tmp_path / "build_plans.sh").chmod(0o755)
 
@@ -87,6 +92,17 @@ def test_the_script_takes_a_folders_name_as_text(run_script, tmp_path):
 
     assert "Shapes" not in (tmp_path / folder / "model.plan").read_text()
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_plan_of_the_script_counts_as_ours_unless_its_graph_changed_meanwhile(yolo_file, run_script, tmp_path):
+    out = export(yolo_file, tmp_path / "models", *FOR_TENSORRT, "--fuse")
+    assert run_script(out, "--old").returncode == 0
+    assert current_revisions(out)["yolo"].users_files() == []
+
+    result = run_script(out, "--rebuild", "--new", MEANWHILE="echo >> yolo/1/network/model.onnx")
+
+    assert "changed during the build" in result.stderr
+    assert (out / "yolo/1/network/model.plan").read_text().split()[-1] == "--old"
 
 
 def test_the_script_says_where_to_find_trtexec(yolo_file, run_script, tmp_path):

@@ -15,8 +15,8 @@ from torchvision.models import detection
 from boxsieve.detectors import keypoint_rcnn, mask_rcnn
 from boxsieve.detectors.sources.source import Source
 from boxsieve.launcher.server import Server
+from boxsieve.repository.revisions import read_recipes
 from boxsieve.tensorrt.build import build_plans
-from boxsieve.tensorrt.script import read_recipes
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, export, run
 from tests.detectors.samples import (

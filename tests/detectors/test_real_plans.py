@@ -13,10 +13,10 @@ from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors import detr, faster_rcnn
 from boxsieve.detectors.graphs import NodeList, Tensor, attributes_of, declared_shape
 from boxsieve.detectors.sources.source import Source
+from boxsieve.repository.revisions import read_recipes
 from boxsieve.tensorrt.build import parsed
 from boxsieve.tensorrt.library import import_tensorrt
 from boxsieve.tensorrt.runtime import load_plan
-from boxsieve.tensorrt.script import read_recipes
 from boxsieve.torch import efficient_nms
 from tests.detectors.repositories import AS_YOLO, FOR_TENSORRT, ROOT, export, run
 from tests.detectors.tiny_detectors import (

@@ -6,7 +6,7 @@ from torchvision.models import detection
 
 from boxsieve.detectors import retinanet
 from boxsieve.launcher.server import Server
-from boxsieve.tensorrt.script import read_recipes
+from boxsieve.repository.revisions import read_recipes
 from tests.detectors.repositories import export, run
 from tests.detectors.samples import as_request, assert_same_detections, detections_of, encode, photo, scaled
 from tests.detectors.seeded_torchvision import as_detections, seeded_retinanet, torchvision_result

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from boxsieve.tensorrt.script import read_recipes
+from boxsieve.repository.revisions import read_recipes
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import AS_YOLO, export
 from tests.detectors.samples import as_request, assert_same_detections, detections_of, encode, photo

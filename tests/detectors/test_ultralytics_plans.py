@@ -2,7 +2,7 @@
 
 import pytest
 
-from boxsieve.tensorrt.script import read_recipes
+from boxsieve.repository.revisions import read_recipes
 from tests.detectors.repositories import export
 from tests.detectors.seeded_ultralytics import FAMILIES
 from tests.detectors.test_real_plans import check_plan

@@ -8,8 +8,8 @@ import onnx
 import onnxruntime
 
 from boxsieve.detectors.graphs import Tensor, declared_shape
+from boxsieve.repository.revisions import read_recipes
 from boxsieve.tensorrt.loaded_plan import ALIGNMENT, PlanInput
-from boxsieve.tensorrt.script import read_recipes
 from tests.emulator.device import OWN_STREAM
 
 

@@ -17,6 +17,7 @@ LAYERS = [
     {"evaluation"},
     {"steps"},
     {"backend", "configs"},
+    {"repository"},
     {"launcher", "detectors"},
     {"bench"},
     {"cli"},

@@ -10,7 +10,17 @@ sys.path.insert(0, ".")
 from boxsieve.launcher.server import Server
 from tests.detectors.repositories import FOR_TENSORRT, export
 from tests.detectors.samples import as_request, channels_first, encode, photo
-from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, save, with_points, with_prototypes, yolo_columns
+from tests.detectors.tiny_detectors import (
+    HEIGHT,
+    WIDTH,
+    AnySize,
+    TinyHead,
+    save,
+    save_any_size,
+    with_points,
+    with_prototypes,
+    yolo_columns,
+)
 from tests.serving.live import Client
 
 
@@ -47,6 +57,18 @@ def record(folder, scratch):
     np.savez_compressed(folder / "answers.npz", **{key: storable(array) for key, array in arrays.items()})
 
 
+def record_plan_sizes(folder, scratch):
+    """Repositories whose plans take free sizes, or batches of one."""
+    free = save_any_size(AnySize(lambda boxes, scores, _: (boxes, scores)), scratch / "free.onnx", ["b", "s"])
+    sizes = ("--size", "32x48", "--size-range", "16", "64x96", "--box-format", "xyxy")
+    export(free, folder / "tensorrt_sizes", "--fuse", *sizes, *FOR_TENSORRT)
+    metadata = {"task": "detect", "names": {0: "ant", 1: "bee", 2: "cow"}}
+    for name, batch in (("fixed", 1), ("single", None)):
+        file = save(TinyHead(yolo_columns), scratch / f"{name}.onnx", batch=batch, metadata=metadata)
+        export(file, folder / "tensorrt_sizes", "--max-batch-size", 1, *FOR_TENSORRT)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         record(Path(sys.argv[1]), Path(temporary))
+        record_plan_sizes(Path(sys.argv[1]), Path(temporary))

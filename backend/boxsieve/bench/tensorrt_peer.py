@@ -11,8 +11,9 @@ from onnx import TensorProto, helper
 
 from boxsieve.bench import answers, inputs
 from boxsieve.bench.cases import Case, Peer
-from boxsieve.tensorrt.build import GRAPH_FILE, PLAN_FILE, PlanRecipe, build_plans
+from boxsieve.tensorrt.build import build_plans
 from boxsieve.tensorrt.loaded_plan import LoadedPlan
+from boxsieve.tensorrt.recipes import GRAPH_FILE, PLAN_FILE, PlanRecipe
 from boxsieve.tensorrt.runtime import load_plan
 
 _THRESHOLD, _LIMIT = 0.25, 300

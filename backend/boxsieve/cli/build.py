@@ -4,10 +4,11 @@ import argparse
 from pathlib import Path
 
 from boxsieve.cli import flags
-from boxsieve.detectors.repository import read_marker
-from boxsieve.tensorrt.build import PLAN_FILE, build_plans
+from boxsieve.core.errors import BoxsieveError
+from boxsieve.repository.plans import rebuild_plans
+from boxsieve.repository.revisions import current_revisions
 from boxsieve.tensorrt.library import import_tensorrt, name_and_version
-from boxsieve.tensorrt.script import read_recipes
+from boxsieve.tensorrt.recipes import PLAN_FILE, PlanRecipe
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,11 +16,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    recipes = read_recipes(arguments.repository)
-    read_marker(arguments.repository)  # refuses a later format
+    names = [name for name, revision in current_revisions(arguments.repository).items() if revision.plans()]
+    if not names:
+        raise BoxsieveError(f"{arguments.repository} has no plans to build: expected an export with --target tensorrt")
     library = name_and_version(import_tensorrt())
-    for recipe in recipes:
+
+    def announce(recipe: PlanRecipe) -> None:
         flags.report(f"Building {recipe.folder}/{PLAN_FILE} with {library}, which can take minutes")
-        build_plans(arguments.repository, [recipe])
+
+    for name in names:
+        rebuild_plans(arguments.repository, name, announce)
     print(f"Built the plans of {arguments.repository} with {library}")
     return 0

@@ -17,12 +17,14 @@ from boxsieve.cli.export import add_model_flags
 from boxsieve.core.class_names import read_class_names
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
-from boxsieve.detectors.repository import FORMAT_VERSION, read_marker
+from boxsieve.detectors.runtimes import TARGETS, runtime_for
 from boxsieve.launcher.server import Server
-from boxsieve.tensorrt.build import PLAN_FILE, build_plans
+from boxsieve.repository.manifest import FORMAT_VERSION
+from boxsieve.repository.revisions import current_revisions, read_recipes
+from boxsieve.tensorrt.build import build_plans
 from boxsieve.tensorrt.driver import driver_cuda_version
 from boxsieve.tensorrt.library import import_tensorrt, name_and_version
-from boxsieve.tensorrt.script import read_recipes
+from boxsieve.tensorrt.recipes import PLAN_FILE
 
 _SAMPLE_PHOTOS = ("astronaut.png", "coffee.png", "chelsea.png")  # free photos that come with scikit-image
 _SCORE_THRESHOLD = 0.7
@@ -35,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("images", nargs="*", metavar="IMAGE", help="a photo, or a folder of photos (default: three samples)")
     detectors = f"{', '.join(BUILT_IN_DETECTORS)}, or an ONNX file that needs no other export flags"
     add("--detector", default="detr", metavar="NAME", help=f"{detectors} (default: %(default)s)")
-    add("--target", choices=("cpu", "tensorrt"), help="use only this (default: tensorrt where it works, else cpu)")
+    add("--target", choices=TARGETS, help="use only this (default: tensorrt where it works, else cpu)")
     add("--fuse", action="store_true", help="run all steps in one model, in place of an ensemble")
     add("--json", action="store_true", help="print one line of JSON per photo")
     add("--draw", type=Path, default=Path("out/demo"), metavar="DIR", help="for the pictures (default: %(default)s)")
@@ -71,11 +73,11 @@ def _needing_the_gpu() -> Iterator[None]:
 
 def _serve_on_best_device(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> tuple[Server, str, str]:
     """Return a running server, its photo model, and the device and the runtime in words."""
-    if arguments.target != "cpu":
+    if arguments.target is None or runtime_for(arguments.target).on_gpu:
         try:
             return _serve_on_gpu(arguments, cleanup)
         except _GpuUnusable as error:
-            if arguments.target == "tensorrt":
+            if arguments.target:
                 raise
             flags.report(f"Running on the CPU, since {error}")
     repository, model = _export_once(arguments, "cpu")
@@ -92,7 +94,7 @@ def _serve_on_gpu(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) 
     repository, model = _export_once(arguments, "tensorrt", plans_for=device)
     with _needing_the_gpu(), contextlib.ExitStack() as trial:
         for recipe in read_recipes(repository):
-            if not all((repository / folder / PLAN_FILE).is_file() for folder in (recipe.folder, *recipe.copies)):
+            if not all((repository / folder / PLAN_FILE).is_file() for folder in recipe.folders):
                 flags.report(f"Building {recipe.folder}/{PLAN_FILE} with {library}, once, which can take minutes")
                 build_plans(repository, [recipe])
         flags.report(f"Starting Triton on {repository}")
@@ -119,7 +121,7 @@ def _export_once(arguments: argparse.Namespace, target: str, plans_for: str = ""
     options = Options(
         size=arguments.size,
         class_names=arguments.class_names and read_class_names(arguments.class_names),
-        max_batch_size=_GPU_BATCH if built_in and target == "tensorrt" else None,
+        max_batch_size=_GPU_BATCH if built_in and plans_for else None,
         weights=arguments.weights,
     )
     files = [] if built_in else [Path(detector)]
@@ -129,9 +131,9 @@ def _export_once(arguments: argparse.Namespace, target: str, plans_for: str = ""
     settings = (__version__, FORMAT_VERSION, detector, options, stamps, target, plans_for, arguments.fuse)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     repository = cache / "boxsieve" / "demo" / hashlib.sha256(ascii(settings).encode()).hexdigest()[:12]
-    if (marker := read_marker(repository)) is not None:
-        return repository, marker["ensemble"]
+    if names := list(current_revisions(repository)):
+        return repository, names[0]
     export = import_extra("boxsieve.detectors.export", "demo").export
     return repository, export(
-        detector, repository, options, target=target, build=False, fuse=arguments.fuse, report=flags.report
+        detector, repository, options, target=target, build=not plans_for, fuse=arguments.fuse, report=flags.report
     )

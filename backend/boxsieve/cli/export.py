@@ -5,15 +5,19 @@ import dataclasses
 import shlex
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
 from boxsieve.cli import flags
 from boxsieve.cli.source_flags import add_head_flags, add_input_flags
 from boxsieve.core.class_names import read_class_names
-from boxsieve.core.errors import BoxsieveError, import_extra
+from boxsieve.core.errors import import_extra
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, DEFAULT_MAX_BATCH_SIZE, Options
+from boxsieve.detectors.runtimes import DEFAULT_TARGET, TARGETS
+from boxsieve.repository.changes import KEPT_REVISIONS
 from boxsieve.steps.canvas import Filter
+from boxsieve.tensorrt.script import BUILD_SCRIPT
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("detector", metavar="DETECTOR", help=f"{', '.join(BUILT_IN_DETECTORS)}, or the path of an ONNX file")
     add("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder, or an earlier export to add to")
     add("--name", help="of the model (default: the detector's, or the file's)")
-    add("--target", choices=("cpu", "tensorrt"), default="cpu", help="what runs the networks (default: %(default)s)")
+    kept = "revisions to keep, besides any that hold your files or that a server uses (default: %(default)s)"
+    add("--keep", type=flags.positive, default=KEPT_REVISIONS, metavar="N", help=kept)
+    add("--target", choices=TARGETS, default=DEFAULT_TARGET, help="what runs the networks (default: %(default)s)")
     add("--fuse", action="store_true", help="run all steps in one model and process, in place of an ensemble")
     add("--fp16", action="store_true", help="for tensorrt: run convolutions and matrix products in half precision")
     add("--no-build", action="store_true", help="for tensorrt: leave the plans to boxsieve build or DIR/build_plans.sh")
@@ -49,9 +55,6 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for name in ("fp16", "no_build", "size_range"):
-        if getattr(arguments, name) and arguments.target != "tensorrt":
-            raise BoxsieveError(f"--{name.replace('_', '-')} needs --target tensorrt")
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)}
     given["class_names"] = arguments.class_names and read_class_names(arguments.class_names)
     extra = "export" if arguments.detector in BUILT_IN_DETECTORS else "onnx"
@@ -71,6 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
             samples=arguments.sample or (),
             draw=arguments.draw,
             trust_layout=arguments.trust_layout,
+            keep=arguments.keep,
+            command=recorded_command(arguments.words, arguments.out),
         )
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -79,6 +84,16 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Wrote the {kind} {name} and {name}_tensor for the target {arguments.target}. Next:")
     if arguments.no_build:
         print(f"  boxsieve build {shlex.quote(str(arguments.out))}  # on the machine with the GPU")
-        print(f"  {shlex.quote(str(arguments.out.absolute() / exporting.BUILD_SCRIPT))}  # or in NVIDIA's Triton image")
+        print(f"  {shlex.quote(str(arguments.out.absolute() / BUILD_SCRIPT))}  # or in NVIDIA's Triton image")
     print(f"  boxsieve serve {shlex.quote(str(arguments.out))}\n  boxsieve detect PHOTO --model {name}")
     return 0
+
+
+def recorded_command(words: Sequence[str], repository: Path) -> str:
+    """With DIR for the repository, which names no path of its own, so that it can be moved."""
+    shown = ["boxsieve"]
+    for word in words:
+        flag, equals, value = word.rpartition("=") if word.startswith("--out=") else ("", "", word)
+        is_repository = Path(value) == repository and (flag or shown[-1] == "--out")
+        shown.append(f"{flag}{equals}DIR" if is_repository else word)
+    return shlex.join(shown)

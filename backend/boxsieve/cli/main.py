@@ -12,6 +12,8 @@ from boxsieve.core.errors import BoxsieveError
 COMMANDS = {
     "demo": "export a detector, start Triton, and detect and draw objects in photos",
     "export": "write a Triton model repository for a detector",
+    "models": "list the revisions of a repository's detectors",
+    "rollback": "make an earlier revision of a detector current",
     "build": "build the TensorRT plans of an export, for this machine",
     "serve": "run Triton in the foreground",
     "detect": "send photos or videos to a running server",
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:  # only the chosen command is imported
             module = importlib.import_module(f"boxsieve.cli.{name}")
             module.configure(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, words=words)
     arguments = parser.parse_args(words)
     try:
         return int(arguments.run(arguments))

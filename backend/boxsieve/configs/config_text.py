@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from boxsieve.core.files import replacing
 from boxsieve.steps.model_config import parameter_text
 
 _ENUM_FIELDS = frozenset({"data_type", "format", "kind", "timeout_action"})
@@ -27,7 +28,8 @@ def write_model(repository: Path, config: Mapping[str, Any]) -> Path:
     """Write a model's config and its empty version folder, and return the model's folder."""
     folder = repository / str(config["name"])
     (folder / "1").mkdir(parents=True, exist_ok=True)
-    (folder / "config.pbtxt").write_text(render(config), encoding="utf-8")
+    with replacing(folder / "config.pbtxt") as new:
+        new.write_text(render(config), encoding="utf-8")
     return folder
 
 

@@ -37,12 +37,25 @@ class _Folder(NamedTuple):
 
 def cached(name: str, depends_on: object, build: Callable[[], bytes]) -> bytes:
     """Return what `build` gave for this name and this `repr` of `depends_on`, calling it if no sound file has that."""
-    file_name = f"{name}-{hashlib.sha256(ascii(depends_on).encode()).hexdigest()[:32]}{_SUFFIX}"
+    file_name = _file_name(name, depends_on)
     if (code := _read(file_name)) is None:
         with _compiling, _one_process_at_a_time(name):
             if (code := _read(file_name)) is None:
                 _write(file_name, code := build())
     return code
+
+
+def recall(name: str, depends_on: object) -> bytes | None:
+    """With `remember`, for what grows from run to run."""
+    return _read(_file_name(name, depends_on))
+
+
+def remember(name: str, depends_on: object, content: bytes) -> None:
+    _write(_file_name(name, depends_on), content)
+
+
+def _file_name(name: str, depends_on: object) -> str:
+    return f"{name}-{hashlib.sha256(ascii(depends_on).encode()).hexdigest()[:32]}{_SUFFIX}"
 
 
 def seal(name: str, code: bytes) -> bytes:

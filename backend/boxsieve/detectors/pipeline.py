@@ -5,14 +5,13 @@ A tensor that passes between steps is called `<step>.<output>`, such as `preproc
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.model_config import TensorConfig
 
-Target = Literal["cpu", "tensorrt"]
 PREPROCESS = "preprocess"
 
 

@@ -1,12 +1,9 @@
-"""A repository's recipes as a script of `trtexec` commands. It is their only record, so they are read back from it."""
+"""A repository's recipes as a script of `trtexec` commands, for NVIDIA's image, which has no Python TensorRT."""
 
-import re
 import shlex
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
-from boxsieve.core.errors import BoxsieveError
-from boxsieve.tensorrt.recipes import GRAPH_FILE, PLAN_FILE, PlanRecipe
+from boxsieve.tensorrt.recipes import CHECKSUM_FILE, GRAPH_FILE, PLAN_FILE, PlanRecipe
 
 BUILD_SCRIPT = "build_plans.sh"
 _SHAPE_OPTIONS = ("--minShapes", "--optShapes", "--maxShapes")
@@ -16,7 +13,7 @@ _HEAD = f"""\
 #!/bin/sh
 # {BUILD_SCRIPT} [--rebuild] [ARGUMENTS FOR TRTEXEC]
 # Builds the TensorRT plans that are missing, or with --rebuild all of them. A plan loads only in the TensorRT version
-# and on the kind of card that built it, so run this where Triton runs. `boxsieve build` reads the commands at the end.
+# and on the kind of card that built it, so run this where Triton runs.
 set -eu
 cd -- "$(dirname -- "$0")"
 
@@ -38,9 +35,16 @@ build() {{
         echo "trtexec was not found: run this in NVIDIA's Triton image, or set TRTEXEC to its path" >&2
         exit 1
     fi
+    graph=$(cksum <"$folder/{GRAPH_FILE}")
     # The plan gets its name last, so that an interrupted build is not taken for a finished one.
     "$trtexec" --onnx="$folder/{GRAPH_FILE}" --saveEngine="$folder/{PLAN_FILE}.partial" \\
         --stronglyTyped --skipInference "$@"
+    if [ "$graph" != "$(cksum <"$folder/{GRAPH_FILE}")" ]; then
+        rm -f -- "$folder/{PLAN_FILE}.partial"
+        echo "$folder/{GRAPH_FILE} changed during the build, as by an export or a rollback: run this again" >&2
+        exit 1
+    fi
+    sha256sum <"$folder/{PLAN_FILE}.partial" >"$folder/{CHECKSUM_FILE}"
     mv -- "$folder/{PLAN_FILE}.partial" "$folder/{PLAN_FILE}"
 }}
 
@@ -67,31 +71,6 @@ def build_script(recipes: Sequence[PlanRecipe]) -> str:
     return _HEAD + "".join(f"{line}\n" for line in lines)
 
 
-def read_recipes(repository: Path) -> list[PlanRecipe]:
-    script = repository / BUILD_SCRIPT
-    if not script.is_file():
-        raise BoxsieveError(f"{repository} has no {BUILD_SCRIPT}: expected an export with --target tensorrt")
-    recipes: dict[str, PlanRecipe] = {}
-    for line in _commands(script.read_text(encoding="utf-8", errors="replace")):
-        try:
-            command, folder, *words = shlex.split(line)
-            if command == "build":
-                recipes[folder] = _recipe(folder, words)
-            else:
-                recipes[folder] = recipes[folder]._replace(copies=(*recipes[folder].copies, *words))
-        except (ValueError, LookupError) as error:
-            raise BoxsieveError(
-                f"{script} has a command that export did not write, so run it itself: {line}"
-            ) from error
-    if not recipes:
-        raise BoxsieveError(f"{script} has no build commands")
-    return list(recipes.values())
-
-
-def _commands(script: str) -> Iterator[str]:
-    return (match[0] for match in re.finditer(r"^(build|copy) .*", re.sub(r" *\\\n *", " ", script), re.MULTILINE))
-
-
 def _build_words(recipe: PlanRecipe) -> list[str]:
     words = [recipe.folder]
     if recipe.dynamic_inputs:
@@ -99,18 +78,3 @@ def _build_words(recipe: PlanRecipe) -> list[str]:
             shapes = (f"{name}:{'x'.join(map(str, recipe.profile(name)[index]))}" for name in recipe.dynamic_inputs)
             words.append(f"{option}={','.join(shapes)}")
     return words
-
-
-def _recipe(folder: str, words: Sequence[str]) -> PlanRecipe:
-    """The inverse of `_build_words`. A graph of fixed shapes has no use for a batch size."""
-    dims: dict[str, list[tuple[int, ...]]] = {}
-    batch = 1
-    for word in words[:-1]:
-        for shape in word.partition("=")[2].split(","):
-            name, _, sizes = shape.rpartition(":")
-            batch, *rest = map(int, sizes.split("x"))
-            dims.setdefault(name, []).append(tuple(rest))
-    recipe = PlanRecipe(folder, dims, batch)
-    if [*_build_words(recipe), "$@"] != [folder, *words]:
-        raise ValueError("a recipe cannot hold these arguments")
-    return recipe

@@ -8,12 +8,13 @@ import onnx
 
 from boxsieve.client.detections import Detection
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.edits.order import with_edited_graphs
 from boxsieve.detectors.graphs import Tensor
 from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Kind, ModelOutput, OperatorStep, Pipeline, tensors_of
+from boxsieve.detectors.runtimes.onnx_runtime import RUNTIME
 from boxsieve.detectors.trial.candidates import RAW_SCORES, Candidates, read_candidates
 from boxsieve.detectors.writers import fused
 from boxsieve.detectors.writers.files import write_models
+from boxsieve.repository.manifest import Manifest
 from boxsieve.steps import preprocess
 from boxsieve.steps.model import Model
 from boxsieve.steps.model_config import ModelConfig
@@ -46,10 +47,10 @@ class LocalModel:
         self._names = {source: source for source in self._watched.values()}
         self._names |= {output.source: name for name, output in pipeline.outputs.items()}
         outputs = {name: pipeline.outputs.get(name, ModelOutput(source)) for source, name in self._names.items()}
-        pipeline = with_edited_graphs(pipeline._replace(outputs=outputs), "cpu")
+        pipeline = RUNTIME.edited(pipeline._replace(outputs=outputs))
 
-        write_models(folder, pipeline, name, "cpu", fuse=True)
-        config = ModelConfig.from_fields(fused.configs(pipeline, name, "cpu")[0])
+        write_models(folder, pipeline, Manifest(name, 1, RUNTIME.target, fused=True))
+        config = ModelConfig.from_fields(fused.configs(pipeline, name, RUNTIME, 1)[0])
         try:
             self._model = Model(replace(config, folder=folder / name), Totals(), print)
         except Exception as error:  # ONNX Runtime's errors share no narrower base

@@ -1,7 +1,8 @@
 """A pipeline as two ensembles, and a model for each step."""
 
 from boxsieve.configs.ensemble_queues import fit_cuda_pool
-from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Pipeline, Target, tensors_of
+from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, Pipeline, tensors_of
+from boxsieve.detectors.runtimes.base import Runtime
 from boxsieve.detectors.writers.step_configs import Config, served_tensors, step_configs
 from boxsieve.detectors.writers.wiring import Wiring, photo_and_tensor_models, photo_wiring
 from boxsieve.steps.canvas import Canvas
@@ -9,10 +10,10 @@ from boxsieve.steps.canvas_config import IMAGES, input_canvas_parameters
 from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, PIXELS, PLACEMENT
 
 
-def configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
-    models, wiring = step_configs(pipeline, name, target), photo_wiring(pipeline)
+def configs(pipeline: Pipeline, name: str, runtime: Runtime, revision: int) -> list[Config]:
+    models, wiring = step_configs(pipeline, name, runtime, revision), photo_wiring(pipeline)
     if pipeline.canvas.dtype != "uint8":
-        _hand_over_pixels(pipeline.canvas, models, wiring, target)
+        _hand_over_pixels(pipeline.canvas, models, wiring, runtime)
     graphs = [step for step in pipeline.steps if isinstance(step, GraphStep)]
     largest_dims = {models[step.name]["name"]: step.largest_outputs or {} for step in graphs}
     canvas = pipeline.canvas
@@ -24,10 +25,10 @@ def graph_folders(step: GraphStep, name: str, _: list[Config]) -> list[str]:
     return [f"{name}_{step.name}/1"]
 
 
-def _hand_over_pixels(canvas: Canvas, models: dict[str, Config], wiring: Wiring, target: Target) -> None:
+def _hand_over_pixels(canvas: Canvas, models: dict[str, Config], wiring: Wiring, runtime: Runtime) -> None:
     """Edit an ensemble so that a photo leaves its first process as uint8 pixels, and not as a float canvas."""
     # A plan has one input type, and the tensor model's is float: so normalise before it, on its GPU.
-    if target == "tensorrt":
+    if runtime.on_gpu:
         models[PREPROCESS]["instance_group"] = [models[PREPROCESS]["instance_group"][0] | {"kind": "KIND_GPU"}]
         return
     pixels = served_tensors(PIXEL_TENSORS)

@@ -1,38 +1,42 @@
 """A pipeline's models as files in a repository."""
 
+from dataclasses import replace
 from pathlib import Path
 
-import onnx
-
 from boxsieve.configs.config_text import write_model
-from boxsieve.core.files import link_or_copy
-from boxsieve.detectors.graphs import Tensor, declared_shape
-from boxsieve.detectors.pipeline import GraphStep, Pipeline, Target
+from boxsieve.core.files import link_or_copy, replacing
+from boxsieve.detectors.pipeline import GraphStep, Pipeline
+from boxsieve.detectors.runtimes import runtime_for
+from boxsieve.detectors.stored_pipeline import pipeline_as_data
 from boxsieve.detectors.writers import ensemble, fused
-from boxsieve.tensorrt.build import GRAPH_FILE, PlanRecipe
+from boxsieve.repository.manifest import Manifest
+from boxsieve.tensorrt.recipes import GRAPH_FILE
 
 
-def write_models(repository: Path, pipeline: Pipeline, name: str, target: Target, fuse: bool) -> list[PlanRecipe]:
-    """Write the configs and the graphs, and return how to build a plan from each graph."""
-    writer = fused if fuse else ensemble
-    configs = writer.configs(pipeline, name, target)
+def write_models(repository: Path, pipeline: Pipeline, manifest: Manifest) -> Manifest:
+    """Write the configs and the graphs that the manifest asks for, and return it with their pipeline and plans.
+
+    The graphs must have had the edits of the manifest's runtime.
+    """
+    writer, runtime = fused if manifest.fused else ensemble, runtime_for(manifest.target)
+    configs = writer.configs(pipeline, manifest.name, runtime, manifest.revision)
     for config in configs:
         # Triton needs the version folder, and git, zip and object stores drop an empty one.
         (write_model(repository, config) / "1" / ".keep").touch()
-    return [
-        _write_graph(repository, step, writer.graph_folders(step, name, configs), pipeline.max_batch_size)
-        for step in pipeline.steps
-        if isinstance(step, GraphStep)
-    ]
+    plans, graph_files = [], {}
+    for step in pipeline.steps:
+        if isinstance(step, GraphStep):
+            folders = writer.graph_folders(step, manifest.name, configs)
+            _write_graph(step, [repository / each / GRAPH_FILE for each in folders])
+            plans += runtime.recipes(step, folders, pipeline.max_batch_size)
+            graph_files[step.name] = f"{folders[0]}/{GRAPH_FILE}"
+    return replace(manifest, plans=plans, pipeline=pipeline_as_data(pipeline, graph_files))
 
 
-def _write_graph(repository: Path, step: GraphStep, folders: list[str], max_batch_size: int) -> PlanRecipe:
-    for each in folders:
-        (repository / each).mkdir(exist_ok=True)
-    folder, *copies = folders
-    onnx.save(step.graph, repository / folder / GRAPH_FILE)
-    for copy in copies:  # Triton may fetch a model's folder alone, as from an object store
-        link_or_copy(repository / folder / GRAPH_FILE, repository / copy / GRAPH_FILE)
-    dynamic = [Tensor.declared_by(info) for info in step.graph.graph.input if -1 in declared_shape(info)]
-    ranges = {each.name: step.ranges[each.name] if step.ranges else [each.dims] * 3 for each in dynamic}
-    return PlanRecipe(folder, ranges, max_batch_size, copies)
+def _write_graph(step: GraphStep, paths: list[Path]) -> None:
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+    with replacing(paths[0]) as new:
+        new.write_bytes(step.graph.SerializeToString())
+    for copy in paths[1:]:  # Triton may fetch a model's folder alone, as from an object store
+        link_or_copy(paths[0], copy)

@@ -2,24 +2,25 @@
 
 from collections.abc import Mapping
 
-from boxsieve.detectors.pipeline import GraphStep, Pipeline, Target
+from boxsieve.detectors.pipeline import GraphStep, Pipeline
+from boxsieve.detectors.runtimes.base import Runtime
 from boxsieve.detectors.writers.step_configs import Config, network_scheduling, step_configs
 from boxsieve.detectors.writers.wiring import photo_and_tensor_models, photo_wiring
 
 _ON_GPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
 
-def configs(pipeline: Pipeline, name: str, target: Target) -> list[Config]:
-    models = step_configs(pipeline, name, target)
+def configs(pipeline: Pipeline, name: str, runtime: Runtime, revision: int) -> list[Config]:
+    models = step_configs(pipeline, name, runtime, revision)
     ensembles = photo_and_tensor_models(pipeline, name, models, photo_wiring(pipeline))
-    return [_fused(ensemble, models, target) for ensemble in ensembles]
+    return [_fused(ensemble, models, runtime) for ensemble in ensembles]
 
 
 def graph_folders(step: GraphStep, _: str, models: list[Config]) -> list[str]:
     return [f"{model['name']}/1/{step.name}" for model in models if step.name in model["parameters"]["steps"]]
 
 
-def _fused(ensemble: Config, steps: Mapping[str, Config], target: Target) -> Config:
+def _fused(ensemble: Config, steps: Mapping[str, Config], runtime: Runtime) -> Config:
     """`steps` holds each step's own model by the step's name."""
     names = {model["name"]: name for name, model in steps.items()}
     wiring = {names[step["model_name"]]: step for step in ensemble["ensemble_scheduling"]["step"]}
@@ -27,17 +28,17 @@ def _fused(ensemble: Config, steps: Mapping[str, Config], target: Target) -> Con
     for name, step in wiring.items():
         model = steps[name]
         own = {key: value for key, value in model["parameters"].items() if key != _ON_GPU}
-        own.setdefault("operator", "tensorrt")  # the one step whose own model names another backend
+        own.setdefault("operator", runtime.operator)  # a network's own model may name another backend instead
         own |= {f"{side}s": _wired(model[side], step[f"{side}_map"]) for side in ("input", "output")}
         parameters |= {f"{name}.{key}": value for key, value in own.items()}
-    if target == "tensorrt" and all(tensor["data_type"] != "TYPE_STRING" for tensor in ensemble["input"]):
+    if runtime.on_gpu and all(tensor["data_type"] != "TYPE_STRING" for tensor in ensemble["input"]):
         parameters[_ON_GPU] = "no"
     kept = {key: ensemble[key] for key in ("max_batch_size", "input", "output")}
     return {
         "name": ensemble["name"],
         "backend": "boxsieve",
         **kept,
-        **network_scheduling(target),
+        **network_scheduling(runtime),
         "parameters": parameters,
     }
 

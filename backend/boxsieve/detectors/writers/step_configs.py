@@ -1,42 +1,45 @@
 """The Triton config of each step. An ensemble serves them as they are, and a fused model holds them all."""
 
+import copy
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from boxsieve.configs.operator_config import operator_config
-from boxsieve.configs.scheduling import QUEUE_TIMEOUT_SECONDS, scheduling
+from boxsieve.configs.scheduling import scheduling
 from boxsieve.detectors.graphs import Tensor
-from boxsieve.detectors.pipeline import PREPROCESS, FinishStep, GraphStep, OperatorStep, Pipeline, Target
+from boxsieve.detectors.pipeline import PREPROCESS, FinishStep, GraphStep, OperatorStep, Pipeline
+from boxsieve.detectors.runtimes.base import Runtime
 from boxsieve.detectors.writers.step_limits import raised_limits
 from boxsieve.steps import preprocess
 from boxsieve.steps.canvas_config import IMAGES, canvas_parameters
 from boxsieve.steps.finish.base import BOXES, SIZE, TRANSFORM
 from boxsieve.steps.further_inputs import FURTHER_INPUTS
-from boxsieve.steps.model_config import TensorConfig
+from boxsieve.steps.model_config import REVISION, TensorConfig
 
 Config = dict[str, Any]
 Dims = tuple[int, ...]
 
 _GRAPH_QUEUE_SIZE = 64  # each waiting request holds a whole canvas, or feature maps
-_TIMEOUT_SECONDS = {"tensorrt": QUEUE_TIMEOUT_SECONDS, "cpu": 600}  # a photo can take a CPU seconds
 
 
-def step_configs(pipeline: Pipeline, name: str, target: Target) -> dict[str, Config]:
+def step_configs(pipeline: Pipeline, name: str, runtime: Runtime, revision: int) -> dict[str, Config]:
     models = {PREPROCESS: _preprocess_config(pipeline, f"{name}_{PREPROCESS}")}
     largest = _output_dims(PREPROCESS, models[PREPROCESS])
     for step in pipeline.steps:
         if isinstance(step, GraphStep):
-            config = _graph_config(step, f"{name}_{step.name}", pipeline.max_batch_size, target)
+            config = _graph_config(step, f"{name}_{step.name}", pipeline.max_batch_size, runtime)
             largest |= _output_dims(step.name, config, step.largest_outputs)
         elif isinstance(step, FinishStep):
-            config = _finish_config(step, f"{name}_{step.name}", models, target)
+            config = _finish_config(step, f"{name}_{step.name}", models, runtime)
         else:
-            config = _operator_config(step, f"{name}_{step.name}", pipeline, target)
+            config = _operator_config(step, f"{name}_{step.name}", pipeline, runtime)
             config["parameters"] |= raised_limits(config, {key: largest[each] for key, each in step.sources.items()})
             largest |= _output_dims(step.name, config)
         models[step.name] = config
+    models[pipeline.detection_step]["output"].append({"name": REVISION, "data_type": "TYPE_INT32", "dims": [1]})
+    models[pipeline.detection_step]["parameters"][REVISION] = revision
     return models
 
 
@@ -67,25 +70,23 @@ def _preprocess_config(pipeline: Pipeline, name: str) -> Config:
     }
 
 
-def _graph_config(step: GraphStep, name: str, max_batch_size: int, target: Target) -> Config:
+def _graph_config(step: GraphStep, name: str, max_batch_size: int, runtime: Runtime) -> Config:
     return {
         "name": name,
-        "backend": "tensorrt" if target == "tensorrt" else "boxsieve",
+        "backend": runtime.network_fields["backend"],
         "max_batch_size": max_batch_size,
         "input": _tensor_configs(map(Tensor.declared_by, step.graph.graph.input)),
         "output": _tensor_configs(map(Tensor.declared_by, step.graph.graph.output)),
-        **network_scheduling(target),
-        # Triton's own TensorRT backend ignores the parameter. Ours needs it, to get its inputs on the GPU.
-        "parameters": {"FORCE_CPU_ONLY_INPUT_TENSORS": "no"} if target == "tensorrt" else {"operator": "onnx"},
+        **network_scheduling(runtime),
+        **copy.deepcopy(runtime.network_fields),
     }
 
 
-def network_scheduling(target: Target) -> Config:
-    kind: Literal["KIND_CPU", "KIND_GPU"] = "KIND_GPU" if target == "tensorrt" else "KIND_CPU"
-    return scheduling(_TIMEOUT_SECONDS[target], _GRAPH_QUEUE_SIZE, kind=kind)
+def network_scheduling(runtime: Runtime) -> Config:
+    return scheduling(runtime.timeout_seconds, _GRAPH_QUEUE_SIZE, kind=runtime.kind)
 
 
-def _operator_config(step: OperatorStep, name: str, pipeline: Pipeline, target: Target) -> Config:
+def _operator_config(step: OperatorStep, name: str, pipeline: Pipeline, runtime: Runtime) -> Config:
     config = operator_config(
         name,
         step.operator,
@@ -94,22 +95,22 @@ def _operator_config(step: OperatorStep, name: str, pipeline: Pipeline, target: 
         input_dims=step.input_dims,
         max_batch_size=pipeline.max_batch_size,
     )
-    return config if target == "tensorrt" else config | scheduling(kind="KIND_CPU")
+    return config if runtime.on_gpu else config | scheduling(kind="KIND_CPU")
 
 
-def _finish_config(step: FinishStep, name: str, earlier: Mapping[str, Config], target: Target) -> Config:
+def _finish_config(step: FinishStep, name: str, earlier: Mapping[str, Config], runtime: Runtime) -> Config:
     made = {f"{key}.{each['name']}": each for key, model in earlier.items() for each in model["output"]}
     inputs = {key: made[source] | {"name": key} for key, source in step.sources.items()}
     geometry = [made[f"{PREPROCESS}.{key}"] | {"optional": True} for key in (TRANSFORM, SIZE)]
     rows = {key: row._replace(dims=(inputs[BOXES]["dims"][0], *row.dims)) for key, row in step.rows.items()}
-    on_gpu = step.has_kernel and target == "tensorrt"
+    on_gpu = step.has_kernel and runtime.on_gpu
     return {
         "name": name,
         "backend": "boxsieve",
         "max_batch_size": earlier[PREPROCESS]["max_batch_size"],
         "input": [*(each | {"allow_ragged_batch": -1 in each["dims"] or None} for each in inputs.values()), *geometry],
         "output": [*(inputs[key] for key in step.passes_on), *served_tensors(rows)],
-        **scheduling(_TIMEOUT_SECONDS[target], kind="KIND_GPU" if on_gpu else "KIND_CPU"),
+        **scheduling(runtime.timeout_seconds, kind="KIND_GPU" if on_gpu else "KIND_CPU"),
         "parameters": {"operator": step.operator, **step.parameters}
         | ({"FORCE_CPU_ONLY_INPUT_TENSORS": "no"} if on_gpu else {}),
     }

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
+from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.pipeline import PREPROCESS, FinishStep, ModelOutput, Pipeline, tensors_of
 from boxsieve.detectors.writers.step_configs import Config
 from boxsieve.steps import preprocess
 from boxsieve.steps.finish.base import SIZE, TRANSFORM
+from boxsieve.steps.model_config import REVISION
 
 Wiring = dict[str, dict[str, str]]  # each step's sources
 
@@ -23,17 +25,21 @@ def photo_and_tensor_models(
     pipeline: Pipeline, name: str, models: Mapping[str, Config], wiring: Wiring
 ) -> list[Config]:
     """`wiring` is the photo model's."""
-    photo = _joined(name, models, wiring, {preprocess.INPUT: preprocess.INPUT}, pipeline.outputs)
+    if REVISION in (*pipeline.outputs, *pipeline.tensor_model_outputs, *pipeline.tensor_model_inputs):
+        raise BoxsieveError(f"the graph has a tensor called {REVISION}, as an output of every export is: rename it")
+    revision = {REVISION: ModelOutput(f"{pipeline.detection_step}.{REVISION}")}
+    photo = _joined(name, models, wiring, {preprocess.INPUT: preprocess.INPUT}, {**pipeline.outputs, **revision})
     tensor_model = _joined(
         f"{name}_tensor",
         models,
         _tensor_model_wiring(pipeline),
         pipeline.tensor_model_inputs,
-        pipeline.tensor_model_outputs,
+        {**pipeline.tensor_model_outputs, **revision},
     )
+    parameters = {REVISION: models[pipeline.detection_step]["parameters"][REVISION]}
     if pipeline.class_names is not None:
-        photo["parameters"] = tensor_model["parameters"] = {"class_names": list(pipeline.class_names)}
-    return [photo, tensor_model]
+        parameters["class_names"] = list(pipeline.class_names)
+    return [model | {"parameters": dict(parameters)} for model in (photo, tensor_model)]
 
 
 def _tensor_model_wiring(pipeline: Pipeline) -> Wiring:
