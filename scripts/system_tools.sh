@@ -1,12 +1,13 @@
 # shellcheck shell=bash
-# Sourced in the checkout, with .venv active. Provides what tests/deploy needs. Outside CI it writes only to .venv/tools.
+# Sourced in the checkout, with .venv active. Provides what the tests need. Outside CI it writes only to .venv/tools.
 # A test whose tool is missing skips, except in CI, where it fails.
 
-provide_haproxy() {
+# The first argument says what the Debian packages after it are for.
+provide_packages() {
   if [ "${CI:-}" = true ] && [ "$(id -u)" = 0 ]; then
-    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends haproxy
+    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${@:2}"
   else
-    echo "HAProxy is missing, so the load balancer's tests skip. On Debian or Ubuntu: sudo apt-get install haproxy"
+    echo "$1 is missing, so its tests skip. On Debian or Ubuntu: sudo apt-get install ${*:2}"
   fi
 }
 
@@ -43,6 +44,13 @@ fetch_numpy2_package() {
   python -m pip install --quiet --no-deps --target "$1" "numpy>=2"
 }
 
+fetch_tracking() {
+  # trackers needs NumPy 2. The OpenCV that it names needs a desktop's libraries.
+  python312_with "$1" ".[client,video,supervision]" "trackers>=2.6" &&
+    "$1/bin/python" -m pip uninstall --quiet --yes opencv-python &&
+    "$1/bin/python" -m pip install --quiet --no-compile --force-reinstall --no-deps opencv-python-headless
+}
+
 # Fetches again when the files that are named after the tool have changed.
 fetch_once() {
   local folder="$VIRTUAL_ENV/tools/$1"
@@ -58,8 +66,11 @@ fetch_once() {
 }
 
 : "${VIRTUAL_ENV:?activate .venv first}"
-PATH="$PATH:/usr/sbin" command -v haproxy >/dev/null || provide_haproxy >&2
+PATH="$PATH:/usr/sbin" command -v haproxy >/dev/null || provide_packages HAProxy haproxy >&2
+/usr/bin/python3 tests/client/rtsp_camera.py --check 2>/dev/null ||
+  provide_packages "GStreamer's RTSP server" gir1.2-gst-rtsp-server-1.0 gstreamer1.0-plugins-good python3-gi >&2
 docker compose version >/dev/null 2>&1 || fetch_once compose
 fetch_once numpy1 pyproject.toml
 fetch_once numpy2 pyproject.toml
 fetch_once numpy2_package
+fetch_once tracking pyproject.toml

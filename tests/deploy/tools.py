@@ -42,3 +42,15 @@ def numpy_2_package():
     """The package's folder, for this Python."""
     folder = FETCHED / "numpy2_package/numpy"
     return folder if folder.is_dir() else _missing(folder)
+
+
+def python_with_trackers():
+    """It has the client's dependencies and Roboflow's `trackers`, but not boxsieve."""
+    return required(FETCHED / "tracking/bin/python")
+
+
+def rtsp_camera():
+    """The command that starts one. Only the system's Python has GStreamer."""
+    command = [required("/usr/bin/python3"), ROOT / "tests/client/rtsp_camera.py"]
+    is_there = subprocess.run([*command, "--check"], capture_output=True).returncode == 0
+    return command if is_there else _missing("GStreamer's RTSP server")
