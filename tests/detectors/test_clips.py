@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import pytest
 from av.video.reformatter import ColorRange
+from PIL import Image
 
 from boxsieve.client.video.reader import VideoFile
 from boxsieve.client.video.writer import ClipWriter
@@ -376,3 +377,15 @@ def test_a_recording_that_was_never_finished_is_refused_with_the_cause(tmp_path)
     clip.write_bytes(clip.read_bytes()[:3000])
 
     assert read(clip) == ([], f"{clip}: the clip cannot be read: moov atom not found")
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("count", [1, 200], ids=["on closing", "on writing"])
+def test_a_full_disk_is_reported_with_the_clips_name(count, live, tmp_path):
+    (frame,), _ = read(write_clip(tmp_path / "clip.mp4", pictures(1)))
+    (path := tmp_path / "out.mp4").symlink_to("/dev/full")
+
+    with pytest.raises(OSError, match=f"^{path}: .* No space left on device"), ClipWriter(path, live=live) as writer:
+        for number in range(count):
+            noise = np.random.default_rng(number).integers(0, 255, (64, 96, 3), np.uint8)
+            writer.write(frame._replace(picture=Image.fromarray(noise), time=Fraction(number, 25)))

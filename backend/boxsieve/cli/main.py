@@ -4,10 +4,12 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from boxsieve import __version__
 from boxsieve.cli.flags import report
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.stream_address import without_secrets
 
 COMMANDS = {
     "demo": "export a detector, start Triton, and detect and draw objects in photos",
@@ -25,7 +27,18 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="boxsieve", description="Detection post-processing for NVIDIA Triton.")
+
+    def without_passwords(message: str) -> str:
+        """An error may quote a camera's URL that was given in the wrong place."""
+        for word in words:
+            message = message.replace(word, without_secrets(word))
+        return message
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            super().error(without_passwords(message))
+
+    parser = Parser(prog="boxsieve", description="Detection post-processing for NVIDIA Triton.")
     parser.add_argument("--version", action="version", version=f"boxsieve {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -38,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except (BoxsieveError, OSError) as error:
-        report(f"boxsieve: {error}")
+        report(without_passwords(f"boxsieve: {error}"))
         return 1
     except KeyboardInterrupt:
         return 130

@@ -132,10 +132,10 @@ class _Run(NamedTuple):
                     self._print_error(photo, error)
                     yield False
                 else:
-                    _print(
+                    print_result(
                         json.dumps({"image": photo} | found.as_json())
                         if self.as_json
-                        else _as_text(photo, found, picture)
+                        else as_text(photo, found, picture)
                     )
                     yield True
 
@@ -151,7 +151,9 @@ class _Run(NamedTuple):
                         for number, (time, found) in enumerate(frames):
                             line = {"image": clip, "frame": number, "time": round(time, 6)}
                             name = f"{clip}, frame {number}"
-                            _print(json.dumps(line | found.as_json()) if self.as_json else _as_text(name, found, None))
+                            print_result(
+                                json.dumps(line | found.as_json()) if self.as_json else as_text(name, found, None)
+                            )
             except BrokenPipeError:
                 raise
             except (ValueError, OSError) as error:
@@ -159,16 +161,16 @@ class _Run(NamedTuple):
                 yield False
             else:
                 if drawn and not self.as_json:
-                    _print(escaped(f"  drawn in {drawn}"))
+                    print_result(escaped(f"  drawn in {drawn}"))
                 yield True
 
     def _print_error(self, file: str, error: Exception) -> None:
         if self.as_json:
-            _print(json.dumps({"image": file, "error": str(error)}))
+            print_result(json.dumps({"image": file, "error": str(error)}))
         tqdm.write(escaped(f"boxsieve: {error}"), file=sys.stderr)
 
 
-def _print(text: str) -> None:
+def print_result(text: str) -> None:
     with naming_failures("standard output"):
         tqdm.write(printable(text))
         sys.stdout.flush()
@@ -206,7 +208,7 @@ def _checked(photo: str, outcome: Detections | Exception) -> Detections:
     return outcome
 
 
-def _as_text(photo: str, found: Detections, picture: Path | None) -> str:
+def as_text(photo: str, found: Detections, picture: Path | None) -> str:
     count = len(found)
     lines = [f"{photo} ({found.width} x {found.height}): {count} {'object' if count == 1 else 'objects'}"]
     width = max(map(len, found.labels), default=0)

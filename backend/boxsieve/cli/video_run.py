@@ -1,9 +1,11 @@
 """A clip through a client: its frames in order, and the clip that `--draw` writes."""
 
 import contextlib
-import re
+import signal
+import sys
+import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from PIL import Image
@@ -14,14 +16,11 @@ from boxsieve.client.drawing import draw_detections
 from boxsieve.client.options import DetectKeywords
 from boxsieve.client.video.reader import VideoFile, VideoFrame
 from boxsieve.client.video.writer import ClipWriter
-
-_NAMED_AS_CLIP = re.compile(r"\.(mp4|m4v|mov|3gp|mkv|webm|avi|m2?ts|mpe?g|flv|wmv|mxf|ogv|y4m)", re.IGNORECASE)
+from boxsieve.core.text_files import escaped
 
 
 def is_meant_as_clip(path: str) -> bool:
-    """By its name or by its content, so that a broken clip fails as a clip."""
-    if _NAMED_AS_CLIP.fullmatch(Path(path).suffix):
-        return True
+    """By its content."""
     try:
         with VideoFile(path):
             return True
@@ -42,14 +41,53 @@ def detect_in_clip(
             yield frame.picture
 
     with (
+        exiting_on_sigterm(),
         VideoFile(path) as clip,
-        ClipWriter(drawn) if drawn else contextlib.nullcontext() as writer,
+        drawing_clip(drawn) if drawn else contextlib.nullcontext() as draw_frame,
         contextlib.closing(client.detect_many(model, pictures(clip), in_flight=in_flight, **keywords)) as answers,
     ):
-        name = Path(path).name
+        name = escaped(Path(path).name)
         for found in tqdm(answers, name, clip.expected_frames, unit="frame", disable=None, leave=False):
             frame = on_their_way.popleft()
-            if writer is not None:
-                draw_detections(frame.picture, list(found))
-                writer.write(frame)
+            if draw_frame is not None:
+                draw_frame(frame, found)
             yield float(frame.time), found
+
+
+@contextlib.contextmanager
+def drawing_clip(path: Path, *, live: bool = False) -> Iterator[Callable[[VideoFrame, Detections], None]]:
+    """Yield a function that adds a frame. A signal within the writer would lose frames or the index, so it waits."""
+    writer = ClipWriter(path, live=live)
+
+    def draw_frame(frame: VideoFrame, found: Detections) -> None:
+        draw_detections(frame.picture, list(found))
+        with _delaying_signals():
+            writer.write(frame)
+
+    try:
+        yield draw_frame
+    finally:
+        with _delaying_signals():
+            writer.close()
+
+
+def exiting_on_sigterm() -> contextlib.AbstractContextManager[None]:
+    """As Ctrl-C does, so that files are closed. It is how Docker and systemd stop a program."""
+    return _handling(signal.SIGTERM, lambda number: sys.exit(128 + number))
+
+
+@contextlib.contextmanager
+def _delaying_signals() -> Iterator[None]:
+    caught: list[int] = []
+    with _handling(signal.SIGINT, caught.append), _handling(signal.SIGTERM, caught.append):
+        yield
+    for number in caught:
+        signal.raise_signal(number)
+
+
+@contextlib.contextmanager
+def _handling(number: int, handler: Callable[[int], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as cleanup:
+        if threading.current_thread() is threading.main_thread():  # no other gets signals
+            cleanup.callback(signal.signal, number, signal.signal(number, lambda *_: handler(number)))
+        yield

@@ -8,6 +8,7 @@ from boxsieve.client.connection import Connection, Tls
 from boxsieve.client.description import Description
 from boxsieve.client.detections import Detections
 from boxsieve.client.inputs import PhotoLike
+from boxsieve.client.live import AsyncLiveAnswers, Frames
 from boxsieve.client.options import DetectKeywords, read_options
 from boxsieve.client.retries import DEADLINE_SECONDS, Retries
 from boxsieve.client.session import Run, Session
@@ -73,6 +74,11 @@ class AsyncClient:
                 yield window.pop(await window.oldest, return_errors)
         if not isinstance(end, StopAsyncIteration):
             raise end
+
+    def detect_live(
+        self, model: str, frames: Frames | AsyncIterable[PhotoLike], **keywords: Unpack[DetectKeywords]
+    ) -> AsyncLiveAnswers:
+        return AsyncLiveAnswers(lambda: self._run(model, keywords), frames)
 
     async def _run(self, model: str, keywords: DetectKeywords, in_flight: int | None = None) -> Run:
         options = read_options(keywords)

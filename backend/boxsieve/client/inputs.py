@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from boxsieve.core.errors import BadTypeError, BadValueError
+from boxsieve.core.stream_address import is_url, without_secrets
 from boxsieve.photos.limits import PhotoLimits
 from boxsieve.photos.orientation import QUARTER_TURNS, UPRIGHT
 from boxsieve.photos.reading import FORMATS, as_shown, load_photo, open_photo, upright_size
@@ -104,6 +105,8 @@ def read_photo(photo: PhotoLike, unnamed: str, *, copy: bool = False, most_bytes
         return _read_image(photo, os.fsdecode(getattr(photo, "filename", "")) or unnamed, copy)
     if isinstance(photo, bytes | bytearray | memoryview):
         return _read_file(io.BytesIO(photo), unnamed)
+    if isinstance(photo, str) and is_url(photo):
+        raise BadValueError(without_secrets(photo), "expected a photo, got a URL: for a stream, call detect_live")
     if isinstance(photo, str | os.PathLike):
         path = Path(photo)
         with path.open("rb") as file:

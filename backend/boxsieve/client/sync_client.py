@@ -13,6 +13,7 @@ from boxsieve.client.connection import Tls
 from boxsieve.client.description import Description
 from boxsieve.client.detections import Detections
 from boxsieve.client.inputs import PhotoLike
+from boxsieve.client.live import Frames, LiveAnswers
 from boxsieve.client.options import DetectKeywords
 from boxsieve.client.retries import DEADLINE_SECONDS
 from boxsieve.client.window import Outcome, Window, check_is_many
@@ -127,6 +128,15 @@ class Client:
                 yield window.pop(_result(window.oldest), return_errors)
         if not isinstance(end, StopIteration):
             raise end
+
+    def detect_live(self, model: str, frames: Frames, **keywords: Unpack[DetectKeywords]) -> LiveAnswers:
+        """Yield `(frame, found)`, always for the newest frame. Those that came in between are dropped, and counted.
+
+        `frames` is an iterable, which a thread reads at its own pace, and `frame` the object that it gave. Or it is an
+        RTSP or HTTP URL or a camera such as "/dev/video0", and `frame` an RGB uint8 array [H,W,3].
+        """
+        run = _result(self._start(self._client._run(model, keywords)))
+        return LiveAnswers(run, frames, lambda photo: _result(self._start(run.detect(photo))))
 
     def _start(self, coroutine: Coroutine[Any, Any, Result]) -> concurrent.futures.Future[Result]:
         if os.getpid() != self._process:  # the loop's thread is not there, so the call would wait forever

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import threading
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -23,18 +24,36 @@ class DamageError(Exception):
     pass
 
 
+class _FullLog:
+    """The log's settings are the whole process's. The first thread to need it turns it on, and the last one back."""
+
+    def __init__(self) -> None:
+        self._lock, self._readers = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._readers:
+                self._level, self._skips_repeated = av.logging.get_level(), av.logging.get_skip_repeated()
+                av.logging.set_level(av.logging.DEBUG)
+                av.logging.set_skip_repeated(False)
+            self._readers += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if not self._readers:
+                av.logging.set_level(self._level)
+                av.logging.set_skip_repeated(self._skips_repeated)
+
+
+_full_log = _FullLog()
+
+
 @contextlib.contextmanager
 def captured_log() -> Iterator[Log]:
-    """Collect this thread's lines. The log's settings are the whole process's, so they are put back."""
-    level, skips_repeated = av.logging.get_level(), av.logging.get_skip_repeated()
-    av.logging.set_level(av.logging.DEBUG)
-    av.logging.set_skip_repeated(False)
-    try:
-        with av.logging.Capture() as lines:
-            yield lines
-    finally:
-        av.logging.set_level(level)
-        av.logging.set_skip_repeated(skips_repeated)
+    """Collect this thread's lines."""
+    with _full_log, av.logging.Capture() as lines:
+        yield lines
 
 
 def first_complaint(lines: Log, only_from: str | None = None) -> str | None:

@@ -87,13 +87,11 @@ class VideoFile:
         try:
             for frame in self._decoder.frames():
                 if previous is None:
-                    turn, look = self._presentation(frame)
+                    turn, look = presentation(frame, self._stream.sample_aspect_ratio)
                     first_time = self._decoder.time_of(frame)
                 elif first_time is None or (time := (self._decoder.time_of(frame) or 0) - first_time) <= previous.time:
                     time = previous.time + previous.duration
-                rgb = reformatter.reformat(frame, format="rgb24", interpolation=EXACT_COLOURS, threads=1).planes[0]
-                picture = Image.frombytes("RGB", (rgb.width, rgb.height), memoryview(rgb), "raw", "RGB", rgb.line_size)
-                picture = picture if turn is None else picture.transpose(turn)
+                picture = to_picture(frame, turn, reformatter)
                 previous = VideoFrame(picture, time, self._decoder.duration_of(frame), look)
                 yield previous
                 count += 1
@@ -115,14 +113,21 @@ class VideoFile:
             raise BadValueError(self.path, "FFmpeg has no decoder for the clip's codec")
         return stream
 
-    def _presentation(self, frame: av.VideoFrame) -> tuple[Image.Transpose | None, Look]:
-        turn, aspect = None, Fraction(self._stream.sample_aspect_ratio or 1)
-        if matrix := frame.side_data.get("DISPLAYMATRIX"):
-            a, b, _, c, d, *_ = struct.unpack("9i", bytes(matrix))
-            a, b, c, d = (a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)  # the nearest quarter turn
-            turn = _TURNS.get((_sign(a), _sign(b), _sign(c), _sign(d)))
-            aspect = 1 / aspect if b else aspect
-        return turn, Look(aspect, frame.colorspace, frame.color_primaries, frame.color_trc)
+
+def presentation(frame: av.VideoFrame, pixel_aspect: Fraction | None = None) -> tuple[Image.Transpose | None, Look]:
+    turn, aspect = None, Fraction(pixel_aspect or 1)
+    if matrix := frame.side_data.get("DISPLAYMATRIX"):
+        a, b, _, c, d, *_ = struct.unpack("9i", bytes(matrix))
+        a, b, c, d = (a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)  # the nearest quarter turn
+        turn = _TURNS.get((_sign(a), _sign(b), _sign(c), _sign(d)))
+        aspect = 1 / aspect if b else aspect
+    return turn, Look(aspect, frame.colorspace, frame.color_primaries, frame.color_trc)
+
+
+def to_picture(frame: av.VideoFrame, turn: Image.Transpose | None, reformatter: VideoReformatter) -> Image.Image:
+    rgb = reformatter.reformat(frame, format="rgb24", interpolation=EXACT_COLOURS, threads=1).planes[0]
+    picture = Image.frombytes("RGB", (rgb.width, rgb.height), memoryview(rgb), "raw", "RGB", rgb.line_size)
+    return picture if turn is None else picture.transpose(turn)
 
 
 def _sign(value: int) -> int:
