@@ -6,7 +6,8 @@ import pytest
 import boxsieve
 from boxsieve import padded
 from boxsieve.ops import OPERATORS
-from boxsieve.ops.operator import Overrides, run_together
+from boxsieve.ops.operator import run_together
+from boxsieve.ops.overrides import Overrides
 from tests.ops.cases import disjoint_boxes
 from tests.ops.dialects import DETECTORS, PROPOSERS, survivors
 

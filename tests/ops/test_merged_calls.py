@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from boxsieve.ops import OPERATORS
-from boxsieve.ops.operator import Overrides, run_together
+from boxsieve.ops.operator import run_together
+from boxsieve.ops.overrides import Overrides
 from tests.ops.cases import OPERATOR_NAMES, disjoint_boxes, map_arrays, random_call
 from tests.ops.reference import expect
 from tests.ops.reference.outputs import assert_matches

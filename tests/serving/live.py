@@ -1,6 +1,7 @@
 """Talking to a live Triton, and looking at its processes."""
 
 import contextlib
+import itertools
 import re
 import time
 from concurrent.futures import Future
@@ -83,3 +84,11 @@ def memory_bytes(pid, field):
     """Return a figure from the process's status page, such as VmRSS."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+
+
+def assert_gives_any_subset(client, model, tensors):
+    whole = client.ask(model, tensors)
+    for count in range(1, len(whole)):
+        for names in itertools.combinations(whole, count):
+            answer = client.ask(model, tensors, outputs=list(map(grpc.InferRequestedOutput, names)))
+            assert_same(answer, {name: whole[name] for name in names})

@@ -52,7 +52,8 @@ def open_client(url: str, arguments: argparse.Namespace) -> "Client":
 
 def detect_keywords(arguments: argparse.Namespace) -> "DetectKeywords":
     """Return the keywords of `Client.detect` and `detect_many`."""
-    keywords = _given(arguments, "score_threshold", "iou_threshold", "max_detections", "tile", "tile_overlap")
+    names = "score_threshold", "iou_threshold", "max_detections", "classes", "tile", "tile_overlap"
+    keywords = _given(arguments, *names)
     if "tile_overlap" in keywords and "tile" not in keywords:
         raise BoxsieveError("--tile-overlap needs --tile")
     with _as_usage_error():

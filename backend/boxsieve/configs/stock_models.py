@@ -14,7 +14,7 @@ def _torchvision_anchors(size: int) -> list[list[int]]:
     return [[-x, -y, x, y] for x, y in half_sides]
 
 
-# Only what an operator cannot be served without. All else keeps the operator's own default.
+# What an operator needs to give a usable answer for boxes in pixels. All else keeps the operator's own default.
 STOCK_PARAMETERS: dict[str, dict[str, Any]] = {
     "generate_fpn_proposals": {
         "anchors": [_torchvision_anchors(size) for size in (32, 64, 128, 256, 512)],
@@ -22,9 +22,9 @@ STOCK_PARAMETERS: dict[str, dict[str, Any]] = {
     },
     "retinanet_nms": {"nms_thresh": 0.5, "detections_per_im": 100},
     "tvm_nms": {"max_output_size": 100},
-    "tvm_all_class_nms": {"max_output_boxes_per_class": 100},
-    "onnx_nms": {"max_output_boxes_per_class": 100},
-    "combined_nms": {"max_output_size_per_class": 100, "max_total_size": 100},
+    "tvm_all_class_nms": {"max_output_boxes_per_class": 100, "iou_threshold": 0.5},
+    "onnx_nms": {"max_output_boxes_per_class": 100, "iou_threshold": 0.5},
+    "combined_nms": {"max_output_size_per_class": 100, "max_total_size": 100, "clip_boxes": False},
 }
 
 

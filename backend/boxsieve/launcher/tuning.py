@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from itertools import cycle
 
 from boxsieve.launcher import cuda_pool, photo_queues
+from boxsieve.launcher.ensemble_repairs import repair_ensembles
 from boxsieve.launcher.repositories import ConfigMessage
 from boxsieve.steps.model_config import CUDA_POOL_PARAMETER
 
 
 def tune(configs: Mapping[str, ConfigMessage]) -> None:
     """Edit in place the configs of all models that one server loads, the user's own among them, by model name."""
+    repair_ensembles(configs)
     _keep_pipelines_on_one_card(configs)
     photo_queues.bound_photo_queues(configs, photo_queues.usable_memory())
 

@@ -18,7 +18,8 @@ from boxsieve.core.job import Job, Layout, Placement, output_shapes
 from boxsieve.core.operand import DTYPES_BY_NAME, NeedsCopy, Operand
 from boxsieve.core.plan import Plan
 from boxsieve.core.table import MAX_PAIRS
-from boxsieve.ops.checks import expect_shape, image_sizes, integer, number
+from boxsieve.ops.checks import expect_shape, image_sizes
+from boxsieve.ops.overrides import Overrides, overridden
 from boxsieve.ops.spaces import gather
 from boxsieve.ops.torch_tensors import NeedsDispatcher, expect_plain_memory, torch_is_watching
 
@@ -29,14 +30,6 @@ _PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 _OUTPUT_TENSORS = frozenset({"output_transform", "output_size"})
 _CACHED_PLANS = 1024
 _ROWS_PER_PLAN = 256  # the CUDA engine's tiles are multiples of it, so rounding up adds no block to a launch
-
-
-class Overrides(NamedTuple):
-    """What a served request may change. It changes counts, never shapes, and cannot raise a limit."""
-
-    score_threshold: float | None = None
-    iou_threshold: float | None = None
-    max_detections: int | None = None
 
 
 class Call(NamedTuple):
@@ -155,17 +148,14 @@ class Operator(Generic[P]):
     ) -> tuple[Job, Layout]:
         """Describe a call whose arrays are `Operand`s. Its result's shapes follow by `output_shapes`."""
         job = self.describe(**{name: value for name, value in arguments.items() if name not in _OUTPUT_TENSORS})  # type: ignore[call-arg]
-        changes: dict[str, Any] = {}
         if (transform := arguments.get("output_transform")) is not None:
             expect_shape(transform, "N,4", N=job.images)
-            changes.update(output_transform=transform.view("ni"))
+            job = job._replace(output_transform=transform.view("ni"))
         if (size := arguments.get("output_size")) is not None:
             expect_shape(size, "N,2", N=job.images)
-            changes.update(output_size=size.view("ni"), value_checks=(*job.value_checks, image_sizes(size)))
+            job = job._replace(output_size=size.view("ni"), value_checks=(*job.value_checks, image_sizes(size)))
         if overrides is not None:
-            changes.update(_overridden(job, overrides))
-        if changes:
-            job = job._replace(**changes)
+            job = overridden(job, overrides)
         return job, (job.padded_layout or job.layout) if padded else job.layout
 
     def forget_plans(self) -> None:
@@ -308,17 +298,3 @@ def _check_capacity(capacity: int, arguments: Mapping[str, Any]) -> None:
         for name, value in arguments.items():
             if value in (capacity, (capacity,)):
                 raise BadValueError(name, f"expected at most {MAX_PAIRS} rows in a padded output, got {capacity}")
-
-
-def _overridden(job: Job, overrides: Overrides) -> dict[str, Any]:
-    """Return the parts of the job that change."""
-    parts: dict[str, Any] = {}
-    if overrides.score_threshold is not None:
-        parts["select"] = job.select._replace(threshold=number("score_threshold", overrides.score_threshold))
-    if overrides.iou_threshold is not None:
-        threshold = number("iou_threshold", overrides.iou_threshold)
-        parts["suppress"] = job.suppress._replace(iou_threshold=threshold)
-    if overrides.max_detections is not None:
-        limit, wanted = job.limit.per_image, integer("max_detections", overrides.max_detections, 0)
-        parts["limit"] = job.limit._replace(per_image=wanted if limit is None else min(limit, wanted))
-    return parts

@@ -1,12 +1,13 @@
 """A model instance's work: the step that its config names, and the end of each batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from boxsieve.core.engine import Array
 from boxsieve.steps import photo_by_photo
 from boxsieve.steps.instance_gpu import assigned_gpu
-from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.model_config import ONWARD, ModelConfig
 from boxsieve.steps.registry import build_step
 from boxsieve.steps.step import Answer, Request, Resources, Runner
 from boxsieve.steps.totals import Totals
@@ -28,6 +29,9 @@ class Model:
         if config.parameter(photo_by_photo.PARAMETER, bool, False):
             self._by_photo = photo_by_photo.PhotoByPhoto(config)
             config = self._by_photo.step_config
+        self._repeated = [name for name in config.outputs if name + ONWARD in config.outputs]
+        repeats = {name + ONWARD for name in self._repeated}
+        config = replace(config, outputs={name: each for name, each in config.outputs.items() if name not in repeats})
         gpu = assigned_gpu(config, warn)
         self._runner = Runner(totals, gpu)
         self._step = build_step(config, Resources(totals, gpu, load_plan, self._runner))
@@ -39,6 +43,8 @@ class Model:
         return self._execute(requests) if self._by_photo is None else self._by_photo.execute(self._execute, requests)
 
     def _execute(self, requests: Sequence[Request]) -> list[Answer]:
+        if self._repeated:
+            requests = [each.with_tensors(each.tensors, _originals(each.wanted_outputs)) for each in requests]
         leaving: list[dict[str, Array]] = []
         try:
             answers = self._runner.run(self._step, requests)
@@ -48,7 +54,18 @@ class Model:
                     leaving.append(wanted)
         finally:
             self._runner.wait(leaving)
-        return [request.run_deferred() or answer for request, answer in zip(requests, answers, strict=True)]
+        return [
+            each.run_deferred() or self._with_repeats(answer) for each, answer in zip(requests, answers, strict=True)
+        ]
+
+    def _with_repeats(self, answer: Answer) -> Answer:
+        if isinstance(answer, Exception) or not self._repeated:
+            return answer
+        return {**answer, **{name + ONWARD: answer[name] for name in self._repeated if name in answer}}
+
+
+def _originals(outputs: Collection[str] | None) -> Collection[str] | None:
+    return outputs and {*outputs, *(name.removesuffix(ONWARD) for name in outputs)}
 
 
 def _feeds_another_step(config: ModelConfig) -> bool:

@@ -13,16 +13,16 @@ from boxsieve.core.plan import Plan
 from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops import OPERATORS
 from boxsieve.ops.operator import Call, Operator
-from boxsieve.ops.request_parameters import read_overrides
+from boxsieve.ops.request_parameters import ClassIds, read_overrides
 from boxsieve.steps.declared_sizes import small_request
 from boxsieve.steps.limits import OperatorLimits, read_limits, read_seconds
-from boxsieve.steps.model_config import ModelConfig, TensorConfig
-from boxsieve.steps.operator_settings import configured
-from boxsieve.steps.operator_thresholds import check_thresholds
+from boxsieve.steps.model_config import CLASS_NAMES, ModelConfig, TensorConfig
+from boxsieve.steps.operator_settings import check_thresholds, configured
 from boxsieve.steps.step import Request
 from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, TensorSpec, inputs_of
 
 _INPUT_TYPES = {FP32: "float32", FP16: "float16", "TYPE_FP64": "float64", INT32: "int32", "TYPE_INT64": "int64"}
+_MOST_CLASSES_WITH_FEWER_BOXES = 256  # a hand-made input may be so; a real head has more boxes than classes
 
 
 class _LimitedOperator(Operator[Any]):
@@ -45,6 +45,8 @@ class OperatorModel:
         self._limits, self.limit_seconds = read_limits(config, OperatorLimits), read_seconds(config)
         self._limited = _LimitedOperator(self._operator, self._limits)
         self._ignores_request_parameters = config.parameter("ignore_request_parameters", bool, False)
+        names = (config.fused_in or config).parameter(CLASS_NAMES, list, [])
+        self._class_ids = ClassIds([str(each) for each in names], self._limits.classes)
         self._constants = {
             key: value
             for key, kind in self._served.constants.items()
@@ -56,6 +58,7 @@ class OperatorModel:
 
         self._settings = self._keywords | self._constants
         self._needs_anchors = "anchors" in self._served.constants and "anchors" not in self._constants
+        self._counts_its_classes = name == "yolo_nms" and not self._keywords["nc"]
         self._check_output_limit()
         self._check_anchors()
         self._inputs = inputs_of(name, self._settings)
@@ -71,11 +74,19 @@ class OperatorModel:
 
     def prepare(self, request: Request, space: Space) -> Call:
         """Check a request against the operator and the limits. Raises a `RefusalError` to refuse it."""
-        overrides = None if self._ignores_request_parameters else read_overrides(request.parameters)
+        overrides = read_overrides({} if self._ignores_request_parameters else request.parameters, self._class_ids)
         try:
-            return self._limited.prepare(self._arguments(request.tensors, space), overrides=overrides, space=space)
+            call = self._limited.prepare(self._arguments(request.tensors, space), overrides=overrides, space=space)
         except RefusalError as refusal:
             raise self._in_served_terms(refusal) from None
+        if self.may_be_transposed(call) and call.plan.job.levels[0].classes > _MOST_CLASSES_WITH_FEWER_BOXES:
+            raise _transposed(call, "")
+        return call
+
+    def may_be_transposed(self, call: Call) -> bool:
+        """Without `nc` any shape is a YOLO head, and a transposed one would have its boxes read as scores."""
+        level = call.plan.job.levels[0]
+        return self._counts_its_classes and level.classes + 4 > level.rows
 
     def sample_call(self, space: Space) -> Call:
         """Return a call on two tiny images, which proves the keywords and reaches the kernels that they need."""
@@ -204,6 +215,20 @@ class OperatorModel:
                     f"output '{tensor.name}': expected {tensor.data_type} {tensor.dims} with these parameters, "
                     f"got {given.data_type} {list(given.dims)}"
                 )
+
+
+def check_not_transposed(call: Call, scores: np.ndarray) -> None:
+    if (best := scores.max(initial=0)) > 1:
+        raise _transposed(call, f", with a score of {best:g}")
+
+
+def _transposed(call: Call, evidence: str) -> BadValueError:
+    level = call.plan.job.levels[0]
+    return BadValueError(
+        "prediction",
+        f"it looks transposed, since it reads as {level.rows} boxes of {level.classes} classes{evidence}: "
+        "swap its last two axes, or state the number of classes as the model's parameter nc",
+    )
 
 
 def _array(parameter: str, values: tuple[Any, ...]) -> np.ndarray:

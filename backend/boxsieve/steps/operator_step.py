@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from boxsieve.cpu.spaces import NUMPY
 from boxsieve.cuda.engine import CudaSurvivors
 from boxsieve.ops.operator import Call, run_together
 from boxsieve.steps.model_config import REVISION, ModelConfig
-from boxsieve.steps.operator_model import OperatorModel
+from boxsieve.steps.operator_model import OperatorModel, check_not_transposed
 from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order, together_or_apart
 
 
@@ -32,7 +32,8 @@ class BatchedOperatorStep:
         self._model.check_declared_sizes()
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
-        calls, answers = attempt(self._prepare, requests)
+        sent = self._send_small_inputs(requests)
+        calls, answers = attempt(functools.partial(self._prepare, sent), requests)
         places_by_space: dict[Space, list[int]] = {}
         for index, call in calls.items():
             places_by_space.setdefault(call.space, []).append(index)
@@ -41,7 +42,20 @@ class BatchedOperatorStep:
             answers.update(zip(places, together_or_apart(self._answer, work), strict=True))
         return in_order(answers)
 
-    def _prepare(self, request: Request) -> Call:
+    def _send_small_inputs(self, requests: Sequence[Request]) -> dict[int, Array]:
+        """Sizes and counts that follow other tensors to the GPU share one copy. Return each by its host array's id."""
+        if self._gpu is None:
+            return {}
+        small = [
+            array
+            for request in requests
+            if not all(isinstance(each, np.ndarray) for each in request.tensors.values())
+            for name, array in request.tensors.items()
+            if isinstance(array, np.ndarray) and name not in self._model.bulk_inputs
+        ]
+        return dict(zip(map(id, small), self._gpu.send_all(small), strict=True)) if small else {}
+
+    def _prepare(self, sent: Mapping[int, Array], request: Request) -> Call:
         tensors = request.tensors
         on_host = [name for name, array in tensors.items() if isinstance(array, np.ndarray)]
         if self._expects_gpu_inputs:
@@ -53,8 +67,15 @@ class BatchedOperatorStep:
                 "an input is on a GPU, but this instance has no GPU or no CuPy: "
                 'set FORCE_CPU_ONLY_INPUT_TENSORS to "yes" to have Triton copy inputs to the host'
             )
-        local = {name: self._gpu.local(array) for name, array in tensors.items()}
-        return self._model.prepare(request.with_tensors(local), self._gpu.space)
+        local = {name: self._gpu.local(sent.get(id(array), array)) for name, array in tensors.items()}
+        call = self._model.prepare(request.with_tensors(local), self._gpu.space)
+        originals, unchecked = {id(local[name]): tensors[name] for name in on_host}, []
+        for array, check in call.unchecked:
+            if id(array) in originals:
+                check(originals[id(array)])
+            else:
+                unchecked.append((array, check))
+        return call._replace(unchecked=unchecked)
 
     def _answer(self, work: Sequence[tuple[Request, Call]]) -> list[Answer]:
         results, survivors = self._run([call for _, call in work])
@@ -64,6 +85,10 @@ class BatchedOperatorStep:
                     request.deferred.append(functools.partial(check, self._gpu.fetch(array)))
             if isinstance(survivors, CudaSurvivors):
                 survivors.fetch_counts(self._gpu.device)
+        for (request, call), result in zip(work, results, strict=True):
+            if self._model.may_be_transposed(call):
+                scores = self._gpu.fetch(result.detection_scores) if self._gpu else result.detection_scores
+                request.deferred.append(functools.partial(check_not_transposed, call, scores))
         if survivors is not None:
             work[0][0].deferred.append(functools.partial(self._count, survivors))
         answers = [{name: _with_row_axis(getattr(result, name)) for name in self._output_names} for result in results]

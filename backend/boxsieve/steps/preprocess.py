@@ -8,6 +8,7 @@ import numpy as np
 
 from boxsieve.core.cores import usable_cores
 from boxsieve.core.errors import ConfigError, RefusalError
+from boxsieve.ops.request_parameters import check_photo_parameters
 from boxsieve.photos.limits import PhotoLimits
 from boxsieve.photos.scaling import SCALERS
 from boxsieve.steps.canvas_config import IMAGES, read_canvas
@@ -74,6 +75,7 @@ class PreprocessStep:
 
     def _read(self, name: str, sent: bytes, parameters: Mapping[str, Any]) -> _Photo | Exception:
         try:
+            check_photo_parameters(parameters)
             with (
                 self._clock.stage("decoding"),
                 decoded(sent, name, parameters, self._limits, grey=self._canvas.channels == 1) as photo,

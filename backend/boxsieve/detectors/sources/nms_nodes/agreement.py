@@ -10,7 +10,8 @@ from boxsieve.detectors.sources.nms_nodes.report import NodeReport, precision
 from boxsieve.detectors.sources.nms_nodes.rig import NotUnderstoodError, Rig
 from boxsieve.detectors.sources.onnx_file import Samples
 from boxsieve.ops import OPERATORS
-from boxsieve.ops.operator import Overrides, run_alone
+from boxsieve.ops.operator import run_alone
+from boxsieve.ops.overrides import Overrides
 from boxsieve.steps.canvas_config import IMAGES
 
 _CLASSES_PER_TRY, _CANDIDATES, _FEWEST_TRIES = 4, 48, 4
