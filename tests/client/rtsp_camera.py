@@ -21,17 +21,22 @@ PIPELINE = (
 def send(source, packets, rate):
     for tick in itertools.count(int(time.monotonic() * rate)):
         time.sleep(max(tick / rate - time.monotonic(), 0))
-        source.emit("push-buffer", Gst.Buffer.new_wrapped(packets[tick % len(packets)]))
+        if source.emit("push-buffer", Gst.Buffer.new_wrapped(packets[tick % len(packets)])) != Gst.FlowReturn.OK:
+            return
 
 
 def serve(packets, rate, port, user, password):
-    def start_sending(_, media):
-        source = media.get_element().get_by_name("film")
+    def start_sending(source, _):
+        source.disconnect_by_func(start_sending)
         threading.Thread(target=send, args=(source, packets, rate), daemon=True).start()
+
+    def configure(_, media):
+        # Not before the pipeline plays: a frame needs its clock for a time.
+        media.get_element().get_by_name("film").connect("need-data", start_sending)
 
     factory = GstRtspServer.RTSPMediaFactory()
     factory.set_launch(PIPELINE)
-    factory.connect("media-configure", start_sending)
+    factory.connect("media-configure", configure)
     rights = "viewer, media.factory.access=(boolean)true, media.factory.construct=(boolean)true"
     factory.add_role_from_structure(Gst.Structure.new_from_string(rights))
     token, guard = GstRtspServer.RTSPToken(), GstRtspServer.RTSPAuth()
