@@ -75,11 +75,14 @@ def _check_graph(config, path):
     assert not _DATA_DEPENDENT & {node.op_type for node in graph.node}
     inferred = onnx.shape_inference.infer_shapes(onnx.load(path)).graph.value_info
     assert onnx.TensorProto.UINT8 not in {info.type.tensor_type.elem_type for info in inferred}  # TensorRT has none
-    inputs = [each for each in config.input if each.name not in ("scaled_pixels", "canvas_placement")]
+    inputs, served = (
+        [each for each in side if not each.name.endswith(("scaled_pixels", "canvas_placement", "_dims"))]
+        for side in (config.input, config.output)
+    )
     outputs = graph.output
     if not config.name:  # a fused model's step lists only the outputs that it passes on
         outputs = [info for info in outputs if info.name in _types(config.output)]
-    for tensors, infos in ((inputs, graph.input), (config.output, outputs)):
+    for tensors, infos in ((inputs, graph.input), (served, outputs)):
         assert [each.name for each in tensors] == [info.name for info in infos]
         for (data_type, dims), info in zip(_types(tensors).values(), infos, strict=True):
             batch, *sizes = (dim.dim_value for dim in info.type.tensor_type.shape.dim)

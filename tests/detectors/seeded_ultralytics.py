@@ -20,7 +20,7 @@ FAMILIES = {  # a model, and the exporter's settings
     "pose": ("yolo11n-pose.yaml", {}),
     "obb": ("yolo11n-obb.yaml", {}),
     "v10": ("yolov10n.yaml", {"nms": False}),
-    "free_detect": ("yolo26n.yaml", {"nms": False, "dynamic": True}),
+    "free_detect": ("yolo26n.yaml", {"nms": False, "dynamic": True, "max_det": 80}),
     "free_segment": ("yolo26n-seg.yaml", {"nms": False}),
     "free_pose": ("yolo26n-pose.yaml", {"nms": False}),
     "free_obb": ("yolo26n-obb.yaml", {"nms": False}),

@@ -61,11 +61,11 @@ def test_an_ultralytics_file_gets_its_letterbox_pixel_for_pixel(format, ultralyt
 
 @pytest.mark.parametrize("size", SIZES)
 def test_faster_rcnn_follows_torchvisions_transform_within_rounding(size):
-    image, upright = noise(*size), size[0] < size[1]
-    canvas = torchvision_models.canvas_for(Source(size=(1344, 1344) if upright else None))
+    image, canvas = noise(*size), torchvision_models.canvas_for(Source())
     batch, _ = GeneralizedRCNNTransform(800, 1333, MEAN, STD).eval()([torch.from_numpy(channels_first(image))])
     ((height, width),) = batch.image_sizes
 
+    assert canvas.size_around([canvas.place(*size)]) == batch.tensors.shape[:1:-1]
     np.testing.assert_allclose(on_canvas(canvas, image), batch.tensors[0, :, :height, :width], atol=GREY_LEVEL)
 
 
@@ -81,6 +81,32 @@ def test_any_photo_gets_detrs_size():
     canvas = detr.canvas_for(Source())
     for width, height in np.random.default_rng(0).integers(200, 5000, (20_000, 2)).tolist():
         assert canvas.place(width, height)[:1:-1] == get_size_with_aspect_ratio((height, width), 800, 1333)
+
+
+@pytest.mark.parametrize("family", [detr, torchvision_models])
+def test_photos_run_in_few_shapes_which_the_largest_bounds(family):
+    canvas = family.canvas_for(Source())
+    photos = np.exp(np.random.default_rng(0).uniform(0, 9, (5000, 2))).astype(int).tolist()
+
+    sizes = {canvas.size_around([canvas.place(*each)]) for each in photos}
+
+    assert 50 < len(sizes) <= 120
+    assert max(map(np.prod, sizes)) == np.prod(canvas.largest_size)
+
+
+def test_any_photo_gets_ultralytics_rectangle_and_its_way_back(ultralytics):
+    canvas, letterbox = Canvas(640, 640, stride=32), ultralytics.data.augment.LetterBox(640, auto=True)
+    for width, height in [(1999, 1501), *np.random.default_rng(0).integers(20, 4000, (2000, 2)).tolist()]:
+        theirs = letterbox.get_params({"img": np.broadcast_to(0, (height, width))})
+        placement, transform = canvas.place(width, height), canvas.transform_to_photo(width, height)
+        size = canvas.size_around([placement])
+        box = np.array([[0.4, 0.4, 0.6, 0.6]]) * (size * 2)
+        expected = ultralytics.utils.ops.scale_boxes(size[::-1], box.copy(), (height, width))
+
+        assert placement == (theirs["left"], theirs["top"], *theirs["new_unpad"])
+        assert size == (sum(placement[::2]) + theirs["right"], sum(placement[1::2]) + theirs["bottom"])
+        ours = box * (transform[:2] * 2) + transform[2:] * 2
+        np.testing.assert_allclose(ours.clip(0, (width, height) * 2), expected, atol=1e-6)
 
 
 def test_the_filter_can_be_chosen(yolo_file, tmp_path):

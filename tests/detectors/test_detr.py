@@ -20,12 +20,13 @@ from boxsieve.launcher.server import Server
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, ROOT, assert_matches_committed, export, read_configs, run
 from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
+from tests.detectors.test_canvas import on_canvas
 from tests.evaluation.data_sets import evaluate
 from tests.serving.live import PATIENCE, Client, assert_same
 
 COCO_SAMPLE = Path(os.environ.get("BOXSIEVE_COCO_SAMPLE", ROOT.parent / "shared" / "coco_sample"))
 REFERENCE_AP = 0.4454  # transformers on each photo alone, with its own processor and no threshold
-CANVAS = 1344
+CANVAS = 320, 448
 
 
 @pytest.fixture(scope="module")
@@ -38,33 +39,31 @@ def repositories(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def without_nms(tmp_path_factory):
-    return export("detr", tmp_path_factory.mktemp("no_nms") / "models", "--no-nms", "--name", "no_nms")
+def with_nms(tmp_path_factory):
+    flags = "--iou-threshold", 0.7, "--size", "{}x{}".format(*CANVAS), "--name", "with_nms", "--fuse"
+    return export("detr", tmp_path_factory.mktemp("with_nms") / "models", *flags)
 
 
 @pytest.fixture(scope="module")
-def server(repositories, without_nms):
-    with Server([repositories[0], without_nms], models=["detr", "no_nms"]) as server:
+def server(repositories, with_nms):
+    with Server([repositories[0], with_nms], models=["detr", "with_nms"]) as server:
         yield server
 
 
-def on_canvas(image, width, height):
+def normalised(image, width, height):
     pixels = torch.from_numpy(channels_first(image.resize((width, height), Image.Resampling.BILINEAR)))
-    canvas, mask = torch.zeros(1, 3, CANVAS, CANVAS), torch.zeros(1, CANVAS, CANVAS)
-    canvas[0, :, :height, :width] = normalize(pixels, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    mask[0, :height, :width] = 1
-    return canvas, mask
+    return normalize(pixels, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))[None]
 
 
 def test_the_committed_configs_are_what_export_writes(repositories):
     assert_matches_committed(repositories[1], "detr")
 
 
-def test_the_ensembles_depend_on_the_target_only_in_who_normalises_photos(repositories):
+def test_the_ensembles_depend_on_the_target_only_in_how_photos_reach_the_network(repositories):
     cpu, tensorrt = map(read_configs, repositories[:2])
     for ensemble in (cpu["detr"], tensorrt["detr"]):
         preprocess, network, _ = ensemble.ensemble_scheduling.step
-        for name in ("images", "scaled_pixels", "canvas_placement"):
+        for name in ("images", "scaled_pixels", "scaled_pixels_dims", "canvas_placement"):
             assert preprocess.output_map.pop(name, None) == network.input_map.pop(name, None)
 
     assert (cpu["detr"], cpu["detr_tensor"]) == (tensorrt["detr"], tensorrt["detr_tensor"])
@@ -76,27 +75,25 @@ def test_the_fused_model_gives_the_ensembles_answer(repositories, server):
         assert_same(EmulatedServer(repositories[2]).ask("detr", request), client.ask("detr", request))
 
 
-def test_gives_the_detections_of_transformers(server):
+def test_with_nms_and_a_fixed_canvas_padding_still_has_no_effect(server):
     """The graph is traced with one image, so two show that its batch axis is really free."""
-    photos, sizes = [photo("coffee"), photo("astronaut", 300, 400)], [(1200, 800), (800, 1066)]
-    canvases, masks = map(
-        torch.cat, zip(*(on_canvas(x, *size) for x, size in zip(photos, sizes, strict=True)), strict=True)
-    )
-    with torch.no_grad():
-        result = detr.load_model()(pixel_values=canvases, pixel_mask=masks)
+    photos, sizes, model = [photo("coffee"), photo("astronaut", 300, 400)], [(448, 299), (240, 320)], detr.load_model()
 
     with Client(server.grpc_url) as client:
-        answer = client.ask("detr", as_request(*map(encode, photos)), {"score_threshold": "0.5"})
+        answer = client.ask("with_nms", as_request(*map(encode, photos)), {"score_threshold": "0.01"})
 
-    for row, image in enumerate(photos):
-        scores, classes = result.logits[row].softmax(-1)[:, :-1].max(-1)
-        boxes = box_convert(result.pred_boxes[row], "cxcywh", "xyxy")
-        kept = [index for index in batched_nms(boxes, scores, classes, 0.7).tolist() if scores[index] > 0.5]
-        expected = boxes[kept].clamp(0, 1) * torch.tensor(image.size * 2), scores[kept], classes[kept]
+    for row, (image, size) in enumerate(zip(photos, sizes, strict=True)):
+        with torch.no_grad():
+            result = model(pixel_values=normalised(image, *size))
+        scores, classes = result.logits[0].softmax(-1)[:, :-1].max(-1)
+        boxes = box_convert(result.pred_boxes[0], "cxcywh", "xyxy")
+        kept = [index for index in batched_nms(boxes, scores, classes, 0.7).tolist() if scores[index] > 0.01]
+        assert len(kept) < (scores > 0.01).sum()
+        expected = boxes[kept] * torch.tensor(image.size * 2), scores[kept], classes[kept]
         assert_same_detections(detections_of(answer, row), expected, box_tolerance=0.05)
 
 
-def test_without_nms_a_photo_gets_what_transformers_gives_it_alone(server):
+def test_a_photo_gets_what_transformers_gives_it_alone(server):
     photos, processor, model = (
         [photo("coffee"), photo("astronaut", 300, 400)],
         DetrImageProcessorPil(),
@@ -104,9 +101,7 @@ def test_without_nms_a_photo_gets_what_transformers_gives_it_alone(server):
     )
 
     with Client(server.grpc_url) as client:
-        answer = client.ask(
-            "no_nms", as_request(*map(encode, photos)), {"score_threshold": "0", "iou_threshold": "0.1"}
-        )
+        answer = client.ask("detr", as_request(*map(encode, photos)), {"score_threshold": "0", "iou_threshold": "0.1"})
 
     for row, image in enumerate(photos):
         with torch.no_grad():
@@ -118,8 +113,24 @@ def test_without_nms_a_photo_gets_what_transformers_gives_it_alone(server):
         assert_same_detections(detections_of(answer, row), expected, box_tolerance=0.05)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"size": {"shortest_edge": 100, "longest_edge": 140}, "image_mean": [0.5] * 3, "image_std": [0.25] * 3},
+        {"size": {"height": 64, "width": 96}, "do_normalize": False},
+    ],
+)
+def test_a_saved_folders_processor_prepares_the_photos(settings, tmp_path):
+    processor, image = DetrImageProcessorPil(**settings), photo("coffee")
+    processor.save_pretrained(tmp_path)
+
+    pixels = on_canvas(detr.canvas_for(Source(weights=tmp_path)), image)
+
+    np.testing.assert_allclose(pixels, processor(image, return_tensors="np")["pixel_values"][0], atol=1e-5)
+
+
 def test_half_precision_finds_the_same_objects(repositories):
-    feeds = {"images": on_canvas(photo("coffee"), 1200, 800)[0].numpy(), "im_shape": np.float32([[800, 1200]])}
+    feeds = {"images": normalised(photo("coffee"), 1200, 800).numpy(), "im_shape": np.float32([[800, 1200]])}
     graphs = [folder / "detr_network" / "1" / "model.onnx" for folder in repositories[:2]]
 
     (scores, boxes), (half_scores, half_boxes) = (onnxruntime.InferenceSession(x).run(None, feeds) for x in graphs)
@@ -133,7 +144,7 @@ def test_half_precision_finds_the_same_objects(repositories):
 
 @pytest.mark.skipif(not COCO_SAMPLE.is_dir(), reason="set BOXSIEVE_COCO_SAMPLE to the folder of the COCO sample")
 def test_average_precision_on_the_coco_sample(server):
-    flags = "--model", "no_nms", "--score-threshold", 0
+    flags = "--model", "detr", "--score-threshold", 0
 
     report = evaluate(server, COCO_SAMPLE, COCO_SAMPLE / "instances.json", *flags)
 

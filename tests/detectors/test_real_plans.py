@@ -230,7 +230,8 @@ def built_in(request, tmp_path_factory):
         module, weights = faster_rcnn, tmp_path_factory.mktemp("weights") / "weights.pth"
         make = fasterrcnn_resnet50_fpn if request.param == "faster_rcnn" else fasterrcnn_resnet50_fpn_v2
         torch.save(make(weights_backbone=None, num_classes=3).state_dict(), weights)
-    pipeline = module.pipeline(Source(size=(64, 96), max_batch_size=2, weights=weights))
+    size = (64, 96) if request.param.endswith("_v2") else None  # the others' plans cover every photo's own size
+    pipeline = module.pipeline(Source(size=size, max_batch_size=2, weights=weights))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "pipeline", lambda _: pipeline)
         yield request.param.removesuffix("_v2")

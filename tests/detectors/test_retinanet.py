@@ -76,15 +76,13 @@ def test_only_each_levels_best_candidates_reach_nms(version, models, client, mon
     assert np.size(expected(model, image, image.size)[1]) > answer["num_detections"].item()
 
 
-@pytest.mark.parametrize(("version", "precision"), [("v1", []), ("v2", ["--fp16"])])
-def test_the_plan_builds(version, precision, models, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("version", "flags"), [("v1", ["--size", "160x224"]), ("v2", ["--fp16"])])
+def test_the_plan_builds(version, flags, models, tmp_path, monkeypatch):
     """Other tests build a ResNet, so a few layers stand in for it."""
     monkeypatch.setattr(models[version], "backbone", PooledPyramid())
     monkeypatch.setattr(retinanet, "load_model", lambda *_: (models[version], None))
 
-    out = export(
-        "retinanet", tmp_path / "models", "--target", "tensorrt", "--size", "{}x{}".format(*CANVAS), *precision
-    )
+    out = export("retinanet", tmp_path / "models", "--target", "tensorrt", *flags)
 
     check_plan(out, *read_recipes(out))
 

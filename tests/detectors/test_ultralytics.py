@@ -7,9 +7,12 @@ import onnx
 import pytest
 import torch
 from pycocotools import mask as coco
+from tritonclient.utils import InferenceServerException
 
 from boxsieve import yolo_nms
 from boxsieve.launcher.server import Server
+from boxsieve.repository.revisions import read_recipes
+from boxsieve.steps.plan_step import PlanStep
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import FOR_TENSORRT, export, parameters_of, read_configs, run
 from tests.detectors.samples import as_request, encode
@@ -24,7 +27,7 @@ ENSEMBLES = ["segment", "obb"]  # the others are served fused, since each step o
 def predict(ultralytics, ultralytics_file):
     def predict(name, **settings):
         model = ultralytics.YOLO(ultralytics_file(name))
-        settings |= {"rect": False, "retina_masks": True, "imgsz": SIZE, "device": "cpu", "verbose": False}
+        settings |= {"retina_masks": True, "imgsz": SIZE, "device": "cpu", "verbose": False}
         return [model.predict(each, **settings)[0] for each in PHOTOS]
 
     return predict
@@ -65,6 +68,40 @@ def assert_same_as_predict(ask, results, at_least=20):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_triton_answers_as_predict_does(name, client, predict):
     assert_same_as_predict(lambda request: client.ask(name, request), predict(name))
+
+
+@pytest.mark.parametrize("name", ["segment", "free_detect", "nms_obb"])
+def test_an_answer_does_not_depend_on_the_other_photos_of_its_request(name, client):
+    together = client.ask(name, as_request(*map(encode, PHOTOS)))
+
+    for row, photo in enumerate(PHOTOS):
+        for key, alone in client.ask(name, as_request(encode(photo))).items():
+            np.testing.assert_array_equal(together[key][row : row + 1, *map(slice, alone.shape[1:])], alone, key)
+    with pytest.raises(InferenceServerException, match=r"image\[1\]: not a photo"):
+        client.ask(name, as_request(encode(PHOTOS[0]), b"?"))
+
+
+def test_size_gives_one_canvas(ultralytics_file, predict, tmp_path):
+    flags = "--fuse", "--size", "{}x{}".format(*SIZE)
+    server = EmulatedServer(export(ultralytics_file("segment"), tmp_path / "models", *flags))
+
+    assert_same_as_predict(lambda request: server.ask("segment", request), predict("segment", rect=False))
+
+
+def test_a_plan_runs_photos_of_one_size_together(ultralytics_file, gpu, tmp_path, monkeypatch):
+    out = export(ultralytics_file("nms_detect"), tmp_path / "models", "--fuse", *FOR_TENSORRT)
+    server, shapes, run_plan = EmulatedServer(out), [], PlanStep._run
+    server.ask("nms_detect", as_request(encode(PHOTOS[0])))
+
+    def watched(step, batch):
+        shapes.append([each["images"].shape[2:] for each in batch])
+        return run_plan(step, batch)
+
+    monkeypatch.setattr(PlanStep, "_run", watched)
+    server.ask("nms_detect", as_request(*(encode(PHOTOS[index]) for index in (0, 1, 3))))
+
+    assert shapes == [[(96, 128), (96, 128)], [(96, 64)]]
+    assert read_recipes(out)[0].dynamic_inputs["images"][::2] == [(3, 32, 32), (3, *SIZE)]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -1,7 +1,7 @@
-"""DETR: one network, then `box_with_nms_limit` for the threshold, the order and the rare duplicate.
+"""DETR: one network, then `box_with_nms_limit` for the threshold and the order.
 
-With `--no-nms` it gives what transformers gives for the photo alone: nothing is suppressed or clipped, and the canvas's
-padding has no effect.
+It gives what transformers gives for the photo alone: padding has no effect, and nothing is clipped. Nothing is
+suppressed either, unless export is given `--iou-threshold`.
 """
 
 import contextlib
@@ -13,16 +13,16 @@ from torch import nn
 
 from boxsieve.core.class_names import names_by_class
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.pipeline import GraphStep, Pipeline, tensors_of
+from boxsieve.detectors.pipeline import Pipeline, tensors_of
 from boxsieve.detectors.sources.built_in import (
-    LONG_EDGE,
     NETWORK_INPUTS,
     box_nms_step,
     built_in_pipeline,
     example_inputs,
     imagenet_canvas,
-    trace,
+    traced_step,
 )
+from boxsieve.detectors.sources.hugging_face_configs import CONFIG, PROCESSOR, processor_of
 from boxsieve.detectors.sources.source import Source
 from boxsieve.steps.canvas import Canvas
 
@@ -30,7 +30,6 @@ HUB_MODEL = "facebook/detr-resnet-50"
 HUB_REVISION = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
 _MASK_STRIDE = 16  # DETR samples its mask at stride 32, or at 16 with a dilated backbone
 _NMS_PARAMETERS = {
-    "nms": 0.7,
     "cls_agnostic_bbox_reg": True,
     "input_boxes_include_bg_cls": False,  # "no object" is the last column
     "output_classes_include_bg_cls": False,
@@ -39,22 +38,30 @@ _NMS_PARAMETERS = {
 
 def pipeline(source: Source) -> Pipeline:
     source.allow_only(["weights", "no_nms"], "detr")
-    canvas = canvas_for(source)
-    nms = box_nms_step(tensors_of("network", "scores", "boxes"), _NMS_PARAMETERS, source)
+    canvas, outputs = canvas_for(source), ["scores", "boxes"]
+    nms = box_nms_step(tensors_of("network", *outputs), _NMS_PARAMETERS, source.needing_no_nms("the detr family"))
     model = load_model(source.weights)
     labels = model.config.id2label
     class_names = names_by_class(source.class_names or [labels[index] for index in range(len(labels))], len(labels))
     _make_batch_norms_foldable(model)
-    graph = trace(
-        _Network(model, canvas, hides_padding=bool(source.no_nms)), example_inputs(canvas), ["scores", "boxes"]
-    )
-    steps = [GraphStep("network", graph, NETWORK_INPUTS)]
-    return built_in_pipeline(canvas, steps, nms, class_names, source)._replace(clips_boxes=not source.no_nms)
+    network = traced_step("network", _Network(model), canvas, example_inputs(canvas), NETWORK_INPUTS, outputs)
+    return built_in_pipeline(canvas, [network], nms, class_names, source)._replace(clips_boxes=False)
 
 
 def canvas_for(source: Source) -> Canvas:
-    """DETR has one scale, so upright photos need the room."""
-    return imagenet_canvas(source, (LONG_EDGE, LONG_EDGE), "pillow", "detr")
+    """A saved folder's image processor says how its photos were prepared."""
+    if source.weights is not None:
+        saved = processor_of(source.weights / CONFIG)
+        for fact, refusal in saved.obstacles.items():
+            if getattr(source, fact) is None:
+                raise BoxsieveError(refusal)
+        facts = {name: getattr(saved, name) for name in ("short_edge", "long_edge", "pixel_range", "mean", "std")}
+        if saved.pixel_range and saved.mean is None:  # it does not normalise
+            facts |= {"mean": (0.0,) * 3, "std": (1.0,) * 3}
+        if saved.resize == "stretch":
+            facts |= {"resize": saved.resize, "size": saved.size}
+        source = source.knowing(f"its {PROCESSOR}", **facts)
+    return imagenet_canvas(source, "pillow", "detr")
 
 
 def load_model(folder: Path | None = None) -> nn.Module:
@@ -64,6 +71,7 @@ def load_model(folder: Path | None = None) -> nn.Module:
     if folder is not None and not (folder / "config.json").is_file():
         raise BoxsieveError(f"--weights: expected a folder with a DETR model's config.json and weights, got {folder}")
     location, revision = (HUB_MODEL, HUB_REVISION) if folder is None else (str(folder), None)
+    verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
         # Eager attention exports as plain products and a softmax.
@@ -72,6 +80,8 @@ def load_model(folder: Path | None = None) -> nn.Module:
         )
     except (OSError, RuntimeError, ValueError) as error:
         raise BoxsieveError(f"cannot load {location}: {str(error).splitlines()[0]}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise BoxsieveError(f"{location} is not a DETR detector: it lacks {len(missing)} weights, such as {missing[0]}")
     return model.float().eval()
@@ -80,25 +90,25 @@ def load_model(folder: Path | None = None) -> nn.Module:
 class _Network(nn.Module):
     """Returns `scores` [N,Q,C+1], zero but for each query's best class, and `boxes` [N,Q,4] in canvas pixels."""
 
-    def __init__(self, model: nn.Module, canvas: Canvas, hides_padding: bool) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.canvas, self.hides_padding = model, canvas, hides_padding
+        self.model = model
 
     def forward(self, images: torch.Tensor, im_shape: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         height, width = im_shape[:, 0:1, None], im_shape[:, 1:2, None]
 
         @functools.cache
         def mask(stride: int) -> torch.Tensor:
-            rows, columns = (torch.arange(0.0, side, stride) for side in (self.canvas.height, self.canvas.width))
+            rows, columns = (torch.arange(0, side, stride).float() for side in images.shape[2:])
             return ((rows.view(1, -1, 1) < height) & (columns.view(1, 1, -1) < width)).float()
 
         def zero_padding(_: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
             """DETR's own mask reaches only its attention. Beside a photo alone, the backbone's layers read zeros."""
-            stride = self.canvas.height // int(inputs[0].shape[2])
+            stride = int(images.shape[2]) // int(inputs[0].shape[2])
             return inputs[0] * mask(stride)[:, None] if stride > 1 else inputs[0]
 
         with contextlib.ExitStack() as hooks:
-            for layer in filter(_reads_neighbours, self.model.modules()) if self.hides_padding else ():
+            for layer in filter(_reads_neighbours, self.model.modules()):
                 hooks.enter_context(layer.register_forward_pre_hook(zero_padding))
             result = self.model(pixel_values=images, pixel_mask=mask(_MASK_STRIDE))
 

@@ -7,6 +7,7 @@ from boxsieve.detectors.pipeline import FinishStep, Kind, ModelOutput, Pipeline
 from boxsieve.steps.finish.base import BOXES, COUNT
 from boxsieve.steps.finish.corners import CORNERS
 from boxsieve.steps.finish.keypoints import INDICES, KEYPOINTS, POINTS
+from boxsieve.steps.finish.mask_taps import STRIDE
 from boxsieve.steps.finish.masks import COEFFICIENTS, MASKS, PROTOTYPES
 from boxsieve.steps.model_config import TensorConfig
 
@@ -39,15 +40,24 @@ def with_corners(pipeline: Pipeline, box_unit: float = 1) -> Pipeline:
     return with_finish(pipeline, step, {BOXES: Kind.BOXES, CORNERS: Kind.CORNERS})
 
 
-def with_masks(pipeline: Pipeline, coefficients: str, prototypes: str, *, drop_empty: bool = False) -> Pipeline:
-    """The sources are [M,E] and [E,H,W]. `drop_empty` removes a detection whose mask has no pixel."""
+def with_masks(
+    pipeline: Pipeline, coefficients: str, prototypes: str, *, drop_empty: bool = False, stride: float = STRIDE
+) -> Pipeline:
+    """The sources are [M,E] and [E,H,W]. `drop_empty` removes a detection whose mask has no pixel.
+
+    The prototypes' `stride` counts only where each photo has its own canvas.
+    """
     canvas, operator = pipeline.canvas, f"{pipeline.detection_step}."
     passed = {name: x for name, x in pipeline.outputs.items() if drop_empty and x.source.startswith(operator)}
-    extent = (1, 1) if canvas.normalized_boxes else (canvas.width, canvas.height)
+    extent: dict[str, tuple[float, float]] = {"canvas_extent": (canvas.width, canvas.height)}
+    if canvas.normalized_boxes:
+        extent = {"canvas_extent": (1, 1)}
+    elif canvas.follows_photo:
+        extent = {"cell_extent": (stride, stride)}
     step = FinishStep(
         "masks",
         "masks",
-        {"canvas_extent": extent, "drop_empty": drop_empty},
+        {**extent, "drop_empty": drop_empty},
         {COEFFICIENTS: coefficients, PROTOTYPES: prototypes} | _detections(pipeline, *passed),
         MASK_ROWS,
         passes_on=tuple(passed),

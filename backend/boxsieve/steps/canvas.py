@@ -11,8 +11,13 @@ from boxsieve.core.errors import BadValueError, ConfigError
 
 Resize = Literal["letterbox", "pad", "stretch", "fit"]
 Filter = Literal["opencv", "pillow", "cubic"]  # OpenCV's bilinear; Pillow's, which averages as it shrinks; OpenCV's
-Rounding = Literal["nearest", "down", "yolox", "torchvision", "detr", "yolos"]
-_PLAIN_ROUNDINGS: dict[Rounding, Callable[[float], int]] = {"nearest": round, "down": int, "yolox": int}
+Rounding = Literal["nearest", "half_up", "down", "yolox", "torchvision", "detr", "yolos"]
+_PLAIN_ROUNDINGS: dict[Rounding, Callable[[float], int]] = {
+    "nearest": round,
+    "half_up": lambda side: int(side + 0.5),
+    "down": int,
+    "yolox": int,
+}
 _YOLOS_PATCH = 16
 
 
@@ -89,6 +94,13 @@ class Canvas:
     def shape(self) -> tuple[int, int, int]:
         """With -1 where each photo has its own size."""
         return self.shape_at(-1, -1) if self.follows_photo else self.shape_at(self.width, self.height)
+
+    @property
+    def largest_size(self) -> tuple[int, int]:
+        """The width and height of the tensor with the most pixels that a photo can need."""
+        if self.follows_photo and self.short_edge and self.long_edge:
+            return self.size_around([self.place(self.long_edge, self.short_edge)])
+        return self.width, self.height
 
     def shape_at(self, width: int, height: int) -> tuple[int, int, int]:
         return (height, width, self.channels) if self.channels_last else (self.channels, height, width)

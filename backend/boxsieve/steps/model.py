@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from boxsieve.core.engine import Array
-from boxsieve.steps import photo_by_photo
 from boxsieve.steps.instance_gpu import assigned_gpu
 from boxsieve.steps.model_config import ONWARD, ModelConfig
+from boxsieve.steps.photo_by_photo import PHOTO_BY_PHOTO, PhotoByPhoto
 from boxsieve.steps.registry import build_step
 from boxsieve.steps.step import Answer, Request, Resources, Runner
 from boxsieve.steps.totals import Totals
@@ -26,8 +26,8 @@ class Model:
         load_plan: Callable[[Path], LoadedPlan] = runtime.load_plan,
     ) -> None:
         self._by_photo = None
-        if config.parameter(photo_by_photo.PARAMETER, bool, False):
-            self._by_photo = photo_by_photo.PhotoByPhoto(config)
+        if config.parameter(PHOTO_BY_PHOTO, bool, False):
+            self._by_photo = PhotoByPhoto(config)
             config = self._by_photo.step_config
         self._repeated = [name for name in config.outputs if name + ONWARD in config.outputs]
         repeats = {name + ONWARD for name in self._repeated}

@@ -14,7 +14,7 @@ from boxsieve.core.errors import BadValueError, RefusalError
 from boxsieve.steps.model_config import ModelConfig
 from boxsieve.steps.step import Answer, Request, attempt, in_order
 
-PARAMETER, DIMS = "photo_by_photo", "_dims"
+PHOTO_BY_PHOTO, DIMS = "photo_by_photo", "_dims"
 
 
 class PhotoByPhoto:
@@ -26,7 +26,7 @@ class PhotoByPhoto:
         )
         self.step_config = replace(
             config,
-            parameters={name: text for name, text in config.parameters.items() if name != PARAMETER},
+            parameters={name: text for name, text in config.parameters.items() if name != PHOTO_BY_PHOTO},
             inputs={name: each for name, each in config.inputs.items() if not _is_dims(name, self._sized_inputs)},
             outputs={name: each for name, each in config.outputs.items() if not _is_dims(name, self._sized_outputs)},
         )

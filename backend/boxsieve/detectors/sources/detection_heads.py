@@ -12,8 +12,8 @@ from torch import nn
 
 from boxsieve.detectors.graphs import NodeList, Tensor, with_nodes
 from boxsieve.detectors.pipeline import GraphStep, OperatorStep, Pipeline, tensors_of
-from boxsieve.detectors.sources.built_in import trace
-from boxsieve.detectors.sources.rcnn import FEATURES
+from boxsieve.detectors.sources.built_in import traced_step
+from boxsieve.detectors.sources.rcnn import FEATURES, example_features
 from boxsieve.detectors.sources.torchvision_ops import pool_rois
 
 
@@ -49,22 +49,16 @@ class DetectionHead(nn.Module):
 
 def with_head(pipeline: Pipeline, name: str, head: DetectionHead, maps: str) -> Pipeline:
     """Add the step `name`, whose outputs are called `maps` and `rois`."""
-    *earlier, nms = pipeline.steps
-    assert isinstance(nms, OperatorStep)
-    dims = {
-        info.name: Tensor.declared_by(info).dims
-        for step in earlier
-        if isinstance(step, GraphStep)
-        for info in step.graph.graph.output
-    }
+    *_, box_head, nms = pipeline.steps
+    assert isinstance(box_head, GraphStep) and isinstance(nms, OperatorStep)
+    _, boxes = map(Tensor.declared_by, box_head.graph.graph.output)
     limit = nms.parameters["detections_per_im"]
     found = {"num_detections": 1, "detection_indices": limit, "detection_classes": limit}
     inputs = {key: torch.ones(1, size, dtype=torch.int32) for key, size in found.items()}
-    inputs |= {key: torch.zeros(1, *dims[key]) for key in ("boxes", *FEATURES)}
-    graph = trace(head, inputs, [maps, "rois"])
+    inputs |= {"boxes": torch.zeros(1, *boxes.dims)} | example_features(pipeline.canvas)
     sources = tensors_of(nms.name, *found) | tensors_of("box_head", "boxes") | tensors_of("backbone", *FEATURES)
-    step = GraphStep(name, graph, sources, plan_graph=_with_every_row(graph, limit))
-    return pipeline._replace(steps=[*pipeline.steps, step])
+    step = traced_step(name, head, pipeline.canvas, inputs, sources, [maps, "rois"], FEATURES)
+    return pipeline._replace(steps=[*pipeline.steps, step._replace(plan_graph=_with_every_row(step.graph, limit))])
 
 
 def _with_every_row(model: onnx.ModelProto, limit: int) -> onnx.ModelProto:

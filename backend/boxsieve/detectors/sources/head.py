@@ -128,7 +128,7 @@ def head_pipeline(file: OnnxFile, head: Head) -> Pipeline:
     outputs = {name: ModelOutput(f"{NETWORK}.{tensor}") for name, tensor in carried.items()} | outputs
     network = network_of(file.followed_by(head.nodes), [*head.inputs, *carried.values()])
     return Pipeline(
-        file.canvas,
+        network.canvas,
         [network.step, nms],
         outputs=outputs,
         tensor_model_inputs=file.tensor_model_inputs,

@@ -122,6 +122,9 @@ def canvas_of(source: Source, inputs: GraphInputs, channels: int) -> Canvas:
         raise ValueError("its input has one channel: give --mean and --std the same value three times")
     has_edges = source.resize != "stretch" and source.short_edge is not None
     height, width = _size(inputs.size, source)
+    is_free = inputs.size == (-1, -1) and not source.is_told("size", "size_range")
+    if stride := source.stride if is_free and source.resize in ("letterbox", "pad") else None:
+        height, width = height + -height % stride, width + -width % stride
     return Canvas(
         height,
         width,
@@ -138,6 +141,7 @@ def canvas_of(source: Source, inputs: GraphInputs, channels: int) -> Canvas:
         normalized_boxes=source.box_units == "normalized",
         dtype=inputs.dtype,
         filter=source.filter or "opencv",
+        stride=stride,
     )
 
 

@@ -1,5 +1,6 @@
 """Parts of a user's graph as steps, with the sizes at which they work."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ class Network(NamedTuple):
     step: GraphStep
     samples: list[Samples]  # its outputs on each canvas that was tried
     notes: list[str]
+    canvas: Canvas
 
 
 def network_of(file: OnnxFile, outputs: Sequence[str]) -> Network:
@@ -28,6 +30,8 @@ def network_of(file: OnnxFile, outputs: Sequence[str]) -> Network:
     canvas = file.known_canvas()
     if canvas.resize == "fit":
         return _for_unpadded_photos(file, outputs)
+    if canvas.stride is not None:
+        return _for_photos_own_sizes(file, outputs, canvas.stride)
     notes = [f"Photos are prepared as with {as_flags(canvas)}, by {_origins_of_pixels(file)}"]
     if file.fixed_batch == 1:
         notes.append("The graph takes one image at a time: give it a dynamic batch axis to let Triton batch it")
@@ -48,12 +52,43 @@ def network_of(file: OnnxFile, outputs: Sequence[str]) -> Network:
         step = step._replace(
             plan_notes=["The plan takes only this size: give --size-range if tensor clients send others"]
         )
-    return Network(step, samples, notes)
+    return Network(step, samples, notes, canvas)
 
 
 def _origins_of_pixels(file: OnnxFile) -> str:
     origins = (file.source.origins.get(name) for name in ("resize", "channel_order", "pixel_range", "mean", "std"))
     return ", ".join(dict.fromkeys(filter(None, origins)))
+
+
+def _for_photos_own_sizes(file: OnnxFile, outputs: Sequence[str], stride: int) -> Network:
+    """Each photo is padded only to multiples of the stride, so the step takes all those up to the canvas's size."""
+    canvas = file.canvas
+
+    def noise(width: int, height: int) -> Samples:
+        return file.noise(dataclasses.replace(canvas, height=height, width=width, stride=None))
+
+    for side in range(stride, max(canvas.largest_size), stride):  # a traced top k needs enough candidates
+        smallest = noise(min(side, canvas.width), min(side, canvas.height))
+        with contextlib.suppress(BoxsieveError):
+            result = file.run(smallest, outputs)
+            if all(len(value) == file.sample_batch for value in result.values()):
+                break
+    else:
+        fixed = network_of(file.taking("", stride=None), outputs)
+        return fixed._replace(notes=[*fixed.notes, "The graph fails at smaller sizes, so each photo is padded to this"])
+
+    full = noise(*canvas.largest_size)
+    samples, bounds = [file.run(full, outputs), result], (smallest, full, noise(canvas.width, canvas.height))
+    step = graph_step(file, NETWORK, tensors_of(PREPROCESS, *full), [full, smallest], samples)._replace(
+        ranges={name: [each[name].shape[1:] for each in bounds] for name in full},
+        plan_graph=None,
+        plan_notes=[f"The plan refuses a photo that is scaled to a side below {side}"] if side > stride else (),
+    )
+    note = (
+        f"Photos are prepared as with {as_flags(canvas)}, by {_origins_of_pixels(file)}, "
+        f"but padded only to multiples of {stride}. With --size, all are padded to one canvas"
+    )
+    return Network(step, samples, [note], canvas)
 
 
 def _for_unpadded_photos(file: OnnxFile, outputs: Sequence[str]) -> Network:
@@ -74,7 +109,7 @@ def _for_unpadded_photos(file: OnnxFile, outputs: Sequence[str]) -> Network:
         f"Photos are scaled to a short edge of {canvas.short_edge} and a long one of at most {canvas.long_edge}, "
         f"and run one at a time without padding, with {value_flags(canvas)}"
     )
-    return Network(step._replace(ranges=ranges, plan_graph=None), samples, [note])
+    return Network(step._replace(ranges=ranges, plan_graph=None), samples, [note], canvas)
 
 
 def graph_step(

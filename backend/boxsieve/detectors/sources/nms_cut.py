@@ -93,7 +93,7 @@ def _cut(new: Replacement, node_outputs: list[str]) -> Pipeline:
         steps.append(_tail(file, node_outputs, new.results, from_network, late, network.samples))
         sources |= {name: f"outputs.output_{index}" for index, name in enumerate(late)}
     return Pipeline(
-        file.canvas,
+        network.canvas,
         steps,
         outputs=detections_of(nms),
         tensor_model_inputs=file.tensor_model_inputs,

@@ -18,6 +18,8 @@ def overlay(source: Source, options: Options) -> Source:
         if options.preprocess not in PRESETS:
             raise BoxsieveError(f"--preprocess: expected one of {', '.join(PRESETS)}, got {options.preprocess!r}")
         preset = PRESETS[options.preprocess]
+        if preset["resize"] != source.resize:  # how far the file's framework pads holds only for its own geometry
+            source = source.taking("", stride=None)
         source = source.taking(f"--preprocess {options.preprocess}", **{name: preset.get(name) for name in _RECIPE})
     if options.num_classes not in (None, len(source.class_names or ())):
         source = source.taking("", class_names=None)  # the file is wrong about itself

@@ -3,15 +3,22 @@
 import torch
 from torch import nn
 
-from boxsieve.detectors.graphs import Tensor
-from boxsieve.detectors.pipeline import PREPROCESS, GraphStep, OperatorStep, Pipeline, tensors_of
-from boxsieve.detectors.sources.built_in import box_nms_step, built_in_pipeline, example_inputs, trace
-from boxsieve.detectors.sources.rcnn_graphs import LEVELS, POOLED_LEVELS, Backbone, BoxHead
+from boxsieve.detectors.pipeline import PREPROCESS, OperatorStep, Pipeline, tensors_of
+from boxsieve.detectors.sources.built_in import (
+    box_nms_step,
+    built_in_pipeline,
+    example_inputs,
+    example_map,
+    traced_step,
+)
+from boxsieve.detectors.sources.rcnn_graphs import LEVELS, POOLED_LEVELS, STRIDES, Backbone, BoxHead
 from boxsieve.detectors.sources.source import Source
 from boxsieve.detectors.sources.torchvision_models import canvas_for, load_model
+from boxsieve.steps.canvas import Canvas
 
-FEATURES = [f"features_{level}" for level in POOLED_LEVELS]
-_RPN_OUTPUTS = [f"{kind}_{level}" for kind in ("scores", "bbox_deltas") for level in LEVELS]
+FEATURES = {f"features_{level}": STRIDES[level] for level in POOLED_LEVELS}  # with their strides
+_RPN_OUTPUTS = {f"{kind}_{level}": STRIDES[level] for kind in ("scores", "bbox_deltas") for level in LEVELS}
+_FEATURE_CHANNELS = 256
 
 
 def box_pipeline(detector: str, source: Source) -> tuple[Pipeline, nn.Module]:
@@ -21,12 +28,11 @@ def box_pipeline(detector: str, source: Source) -> tuple[Pipeline, nn.Module]:
     model, class_names = load_model(detector, source)
     rpn, inputs = model.rpn, example_inputs(canvas)
 
-    backbone = trace(Backbone(model), {"images": inputs["images"]}, [*FEATURES, *_RPN_OUTPUTS])
-    dims = {info.name: Tensor.declared_by(info).dims for info in backbone.graph.output}
-    grids = [dims[f"scores_{level}"][1:] for level in LEVELS]
+    maps, images = FEATURES | _RPN_OUTPUTS, tensors_of(PREPROCESS, "images")
+    backbone = traced_step("backbone", Backbone(model), canvas, {"images": inputs["images"]}, images, [*maps], maps)
     proposal_parameters = {
         "anchors": [anchors.tolist() for anchors in rpn.anchor_generator.cell_anchors],
-        "anchor_strides": [(canvas.width // columns, canvas.height // rows) for rows, columns in grids],
+        "anchor_strides": [(stride, stride) for stride in STRIDES],
         "pre_nms_top_n": rpn.pre_nms_top_n(),
         "post_nms_top_n": rpn.post_nms_top_n(),
         "nms_thresh": rpn.nms_thresh,
@@ -34,19 +40,24 @@ def box_pipeline(detector: str, source: Source) -> tuple[Pipeline, nn.Module]:
         "score_thresh": rpn.score_thresh,
     }
 
-    head_inputs = {"rpn_rois": torch.zeros(1, rpn.post_nms_top_n(), 4), "im_shape": inputs["im_shape"]}
-    head_inputs |= {name: torch.zeros(1, *dims[name]) for name in FEATURES}
-    box_head = trace(BoxHead(model, rpn.post_nms_top_n()), head_inputs, ["scores", "boxes"])
-
     im_shape = tensors_of(PREPROCESS, "im_shape")
-    rpn_sources = tensors_of("backbone", *_RPN_OUTPUTS) | im_shape
-    steps: list[GraphStep | OperatorStep] = [
-        GraphStep("backbone", backbone, tensors_of(PREPROCESS, "images")),
-        OperatorStep("proposals", "generate_fpn_proposals", proposal_parameters, rpn_sources),
-        GraphStep(
-            "box_head", box_head, tensors_of("proposals", "rpn_rois") | im_shape | tensors_of("backbone", *FEATURES)
-        ),
-    ]
+    proposal_sources = tensors_of("backbone", *_RPN_OUTPUTS) | im_shape
+    proposals = OperatorStep("proposals", "generate_fpn_proposals", proposal_parameters, proposal_sources)
+
+    head_inputs = {"rpn_rois": torch.zeros(1, rpn.post_nms_top_n(), 4), "im_shape": inputs["im_shape"]}
+    box_head = traced_step(
+        "box_head",
+        BoxHead(model, rpn.post_nms_top_n()),
+        canvas,
+        head_inputs | example_features(canvas),
+        tensors_of("proposals", "rpn_rois") | im_shape | tensors_of("backbone", *FEATURES),
+        ["scores", "boxes"],
+        FEATURES,
+    )
     nms_sources = tensors_of("box_head", "scores", "boxes") | {"num_rois": "proposals.rpn_rois_num"}
     nms = box_nms_step(nms_sources, {"nms": model.roi_heads.nms_thresh}, source)
-    return built_in_pipeline(canvas, steps, nms, class_names, source), model
+    return built_in_pipeline(canvas, [backbone, proposals, box_head], nms, class_names, source), model
+
+
+def example_features(canvas: Canvas) -> dict[str, torch.Tensor]:
+    return {name: example_map(canvas, _FEATURE_CHANNELS, stride) for name, stride in FEATURES.items()}

@@ -8,7 +8,8 @@ from torch import nn
 
 from boxsieve.detectors.sources.torchvision_ops import clipped_corners, pool_rois
 
-LEVELS = range(5)  # strides 4 to 64
+STRIDES = (4, 8, 16, 32, 64)
+LEVELS = range(len(STRIDES))
 POOLED_LEVELS = range(4)  # the coarsest level only proposes
 _MIN_BOX_SIDE = 1e-2
 
@@ -19,11 +20,26 @@ class Backbone(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.backbone, self.rpn_head = model.backbone, model.rpn.head
+        corners = model.rpn.anchor_generator.cell_anchors[-1]
+        per_pixel = torch.cat([1 / (corners[:, 2:] - corners[:, :2]), torch.zeros(len(corners), 2)], 1)
+        # [4A,1,1] each: the change in the coarsest level's deltas that moves a box one pixel down, and to the right.
+        self.down, self.right = ((per_pixel * torch.eye(4)[axis]).view(-1, 1, 1) for axis in (1, 0))
 
     def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
         features = list(self.backbone(images).values())
         scores, deltas = self.rpn_head(features)
-        return (*features[: len(POOLED_LEVELS)], *scores, *deltas)
+        return (*features[: len(POOLED_LEVELS)], *scores, *deltas[:-1], self._with_stride_of_64(deltas[-1], images))
+
+    def _with_stride_of_64(self, deltas: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
+        """torchvision spaces anchors by the image's side over the level's, such as 800 // 13 = 61.
+
+        The proposals' strides are fixed, so the deltas make up the difference.
+        """
+        down, right = (
+            (torch.arange(deltas.shape[axis]) * (images.shape[axis] // deltas.shape[axis] - STRIDES[-1])).float()
+            for axis in (2, 3)
+        )
+        return deltas + (self.down * down[:, None] + self.right * right)
 
 
 class BoxHead(nn.Module):

@@ -24,7 +24,8 @@ _FOR_EVERY_DETECTOR = (
 class Source(Facts):
     """An adapter fills in what its file says, and leaves the rest unknown. `overlay` lays the flags over that."""
 
-    short_edge: int | None = None  # these three as in `Canvas`
+    stride: int | None = None  # this and the next three as in `Canvas`
+    short_edge: int | None = None
     long_edge: int | None = None
     rounding: Rounding | None = None
     pads_with_zeros: bool | None = None  # the tensor is 0 around the photo, whichever grey that is

@@ -11,7 +11,7 @@ from torchvision import models
 
 from boxsieve.core.class_names import names_by_class
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.sources.built_in import LONG_EDGE, SHORT_EDGE, imagenet_canvas
+from boxsieve.detectors.sources.built_in import imagenet_canvas
 from boxsieve.detectors.sources.source import Source
 from boxsieve.steps.canvas import Canvas
 
@@ -58,7 +58,7 @@ _ARCHITECTURES = {
 
 def canvas_for(source: Source) -> Canvas:
     """torchvision's transform samples as OpenCV does, without averaging."""
-    return imagenet_canvas(source, (SHORT_EDGE, LONG_EDGE), "opencv", "torchvision")
+    return imagenet_canvas(source, "opencv", "torchvision")
 
 
 def load_model(detector: str, source: Source) -> tuple[nn.Module, Sequence[str] | None]:

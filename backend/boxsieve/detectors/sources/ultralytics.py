@@ -20,6 +20,7 @@ from boxsieve.detectors.sources.ultralytics_heads import ROW_START, from_rows, h
 from boxsieve.steps.finish.mask_taps import STRIDE
 
 _PREDICT_IOU = 0.7  # its other defaults are those of `yolo_nms`
+_USUAL_STRIDE = 32
 _OTHER_TASKS = ("classify", "semantic", "depth")
 _ROW_FLAGS = (*INPUT_FLAGS, "num_classes", "classes", "no_nms")
 _OPSET = 11  # of the nodes that are added
@@ -29,7 +30,10 @@ def describe(path: Path, model: onnx.ModelProto) -> Source | None:
     metadata = metadata_of(model)
     if "task" not in metadata and "end2end" not in metadata:
         return None
-    source = Source().knowing(METADATA, **PRESETS["yolo"])
+    # Where a file takes any size, `predict` pads a photo only to a multiple of the stride.
+    stride = metadata.get("stride")
+    stride = stride if isinstance(stride, int) and stride > 0 else _USUAL_STRIDE
+    source = Source().knowing(METADATA, stride=stride, **PRESETS["yolo"])
     return source.taking(METADATA, resize="stretch") if _is_rt_detr(model) else source
 
 
@@ -128,10 +132,9 @@ def _with_extras(detector: Pipeline, outputs: Outputs) -> Pipeline:
             return with_keypoints(detector, channels, points, values, clip=True)
         case ModelOutput(channels), None, [prototypes] if stated in (None, prototypes.dims[0]):
             # Its `predict` drops a detection whose mask is empty. All its heads have prototypes of this stride.
-            drops = prototypes.dims[1] * STRIDE == file.canvas.height
-            return with_masks(
-                detector, channels, detector.outputs[original_name(prototypes.name)].source, drop_empty=drops
-            )
+            stride = file.canvas.height / prototypes.dims[1]
+            maps = detector.outputs[original_name(prototypes.name)].source
+            return with_masks(detector, channels, maps, drop_empty=stride == STRIDE, stride=stride)
     return detector
 
 

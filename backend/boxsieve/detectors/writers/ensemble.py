@@ -7,6 +7,7 @@ from boxsieve.detectors.writers.step_configs import Config, served_tensors, step
 from boxsieve.detectors.writers.wiring import Wiring, photo_and_tensor_models, photo_wiring
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.canvas_config import IMAGES, input_canvas_parameters
+from boxsieve.steps.photo_by_photo import DIMS, PHOTO_BY_PHOTO
 from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, PIXELS, PLACEMENT
 
 
@@ -14,10 +15,12 @@ def configs(pipeline: Pipeline, name: str, runtime: Runtime, revision: int) -> l
     models, wiring = step_configs(pipeline, name, runtime, revision), photo_wiring(pipeline)
     if pipeline.canvas.dtype != "uint8":
         _hand_over_pixels(pipeline.canvas, models, wiring, runtime)
+    if pipeline.canvas.follows_photo and pipeline.max_batch_size > 1 and not runtime.on_gpu:
+        _hand_over_dims(pipeline, models, wiring)
     graphs = [step for step in pipeline.steps if isinstance(step, GraphStep)]
     largest_dims = {models[step.name]["name"]: step.largest_outputs or {} for step in graphs}
     canvas = pipeline.canvas
-    largest_dims[models[PREPROCESS]["name"]] = {IMAGES: canvas.shape_at(canvas.width, canvas.height)}
+    largest_dims[models[PREPROCESS]["name"]] = {IMAGES: canvas.shape_at(*canvas.largest_size)}
     return fit_cuda_pool([*photo_and_tensor_models(pipeline, name, models, wiring), *models.values()], largest_dims)
 
 
@@ -44,3 +47,28 @@ def _hand_over_pixels(canvas: Canvas, models: dict[str, Config], wiring: Wiring,
                 for each in model["input"] + pixels
             ]
             model["parameters"] |= input_canvas_parameters(canvas)
+
+
+def _hand_over_dims(pipeline: Pipeline, models: dict[str, Config], wiring: Wiring) -> None:
+    """Edit an ensemble so that a request's photos may differ in size. Triton's own TensorRT backend has no such way."""
+    networks = [step.name for step in pipeline.steps if isinstance(step, GraphStep)]
+    free = {
+        f"{step}.{each['name']}": (step, each)
+        for step in (PREPROCESS, *networks)
+        for each in models[step]["output"]
+        if -1 in each["dims"]
+    }
+    for reader, sources in wiring.items():
+        for key, source in [each for each in sources.items() if each[1] in free]:
+            writer, tensor = free[source]
+            dims = {
+                "name": tensor["name"] + DIMS,
+                "data_type": "TYPE_INT32",
+                "dims": [len(tensor["dims"])],
+            }
+            if dims not in models[writer]["output"]:
+                models[writer]["output"].append(dims)
+            models[reader]["input"].append(dims | {"name": key + DIMS, "optional": True})
+            sources[key + DIMS] = source + DIMS
+            for step in (reader, writer):
+                models[step]["parameters"] = {**models[step]["parameters"], PHOTO_BY_PHOTO: True}

@@ -6,6 +6,7 @@ from boxsieve.detectors.pipeline import GraphStep, Pipeline
 from boxsieve.detectors.runtimes.base import Runtime
 from boxsieve.detectors.writers.step_configs import Config, network_scheduling, step_configs
 from boxsieve.detectors.writers.wiring import photo_and_tensor_models, photo_wiring
+from boxsieve.steps.photo_by_photo import PHOTO_BY_PHOTO
 
 _ON_GPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
@@ -13,7 +14,10 @@ _ON_GPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 def configs(pipeline: Pipeline, name: str, runtime: Runtime, revision: int) -> list[Config]:
     models = step_configs(pipeline, name, runtime, revision)
     ensembles = photo_and_tensor_models(pipeline, name, models, photo_wiring(pipeline))
-    return [_fused(ensemble, models, runtime) for ensemble in ensembles]
+    photo_model, tensor_model = (_fused(ensemble, models, runtime) for ensemble in ensembles)
+    if pipeline.canvas.follows_photo:
+        photo_model["parameters"][PHOTO_BY_PHOTO] = True
+    return [photo_model, tensor_model]
 
 
 def graph_folders(step: GraphStep, _: str, models: list[Config]) -> list[str]:
