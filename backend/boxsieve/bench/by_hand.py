@@ -9,7 +9,7 @@ import torch
 from torchvision import ops
 
 from boxsieve.bench.letterbox import prepare_in_process
-from boxsieve.bench.photo_models import IOU_THRESHOLD, MAX_DETECTIONS, SCORE_THRESHOLD
+from boxsieve.bench.photo_models import IOU_THRESHOLD, MAX_DETECTIONS, SCORE_THRESHOLD, yolox_cells
 
 OutputArrays = dict[str, np.ndarray]
 
@@ -26,12 +26,10 @@ class Yolo:
 
 
 class Yolox:
-    def __init__(self, graph: Path) -> None:
-        self._session = _session(graph)
+    def __init__(self, graph: Path, threads: int = 0) -> None:
+        self._session = _session(graph, threads)
         (self._input,) = self._session.get_inputs()
-        height, width = self._input.shape[2:]
-        cells = [(x, y, stride) for stride in (8, 16, 32) for y, x in np.ndindex(height // stride, width // stride)]
-        self._cells = torch.tensor(cells, dtype=torch.float32)
+        self._cells = torch.from_numpy(yolox_cells(*self._input.shape[2:]))
 
     def prepare(self, encoded: bytes) -> tuple[np.ndarray, float, tuple[int, int]]:
         """Return the network's input, the scale, and the photo's width and height."""
@@ -42,9 +40,12 @@ class Yolox:
         canvas[:height, :width] = cv2.resize(photo, (width, height))
         return np.ascontiguousarray(canvas.transpose(2, 0, 1)[None], np.float32), scale, size
 
+    def run_network(self, images: np.ndarray) -> np.ndarray:
+        return self._session.run(None, {self._input.name: images})[0]
+
     def detect(self, encoded: bytes) -> OutputArrays:
         images, scale, size = self.prepare(encoded)
-        rows = torch.from_numpy(self._session.run(None, {self._input.name: images})[0][0])
+        rows = torch.from_numpy(self.run_network(images)[0])
         passing = rows[:, 4] > SCORE_THRESHOLD
         rows, cells = rows[passing], self._cells[passing]
         boxes = torch.cat([rows[:, :2] + cells[:, :2], rows[:, 2:4].exp()], 1) * cells[:, 2:]
@@ -53,9 +54,11 @@ class Yolox:
         return _detections(boxes[passing], scores[passing], scale, (0, 0), size)
 
 
-def _session(graph: Path) -> onnxruntime.InferenceSession:
+def _session(graph: Path, threads: int = 0) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or the instances fight over the cores
+    options.intra_op_num_threads = threads
+    if not threads:  # as a model, whose instances would otherwise fight over the cores between runs too
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(graph, options)
 
 

@@ -5,7 +5,9 @@ import csv
 import importlib.metadata
 import json
 import os
+import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.launcher.server import LOOPBACK
 
 # The last client wheel that holds perf_analyzer, which also runs on older glibc than the `perf-analyzer` wheel.
 _WHEEL = "tritonclient==2.51.0"
@@ -31,11 +34,23 @@ class Load(NamedTuple):
     seconds: float  # of one measurement
 
 
+class Run(NamedTuple):
+    requests_per_second: float
+    mean_ms: float
+    p50_ms: float
+    p99_ms: float
+    command: str
+
+
+def median_figures(runs: Sequence[Run]) -> dict[str, float]:
+    return {key: statistics.median(getattr(run, key) for run in runs) for key in ("requests_per_second", "p99_ms")}
+
+
 class PerfAnalyzer:
     """The one on PATH, or else that of `_WHEEL`, unpacked into `folder`."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._environment = folder, dict(os.environ)
+        self._folder, self._environment = folder, os.environ | {"no_grpc_proxy": LOOPBACK}
         self._executable = shutil.which("perf_analyzer") or self._unpack()
 
     def write_inputs(self, name: str, requests: Sequence[Mapping[str, np.ndarray]]) -> Path:
@@ -58,35 +73,21 @@ class PerfAnalyzer:
         path.write_text(json.dumps({"data": steps}))
         return path
 
-    def run(
-        self, url: str, model: str, inputs: Path, concurrency: int, shared: bool, seconds: float
-    ) -> dict[str, float]:
-        """Return throughput and p99 latency over three windows that together last `seconds`."""
+    def run(self, url: str, model: str, inputs: Path, concurrency: int, seconds: float, shared: bool = False) -> Run:
+        """Measure over three windows that together last `seconds`."""
         result = self._folder / "result.csv"
-        command = [
-            self._executable,
-            "-i",
-            "grpc",
-            "-u",
-            url,
-            "-m",
-            model,
-            "--input-data",
-            str(inputs),
-            "-f",
-            str(result),
-        ]
-        command += ["--async", "--concurrency-range", str(concurrency), "--percentile", "99"]
-        command += ["--measurement-interval", str(round(seconds * 1000 / 3)), "--stability-percentage", "999"]
+        command = [self._executable, "-i", "grpc", "-u", url, "-m", model, "--input-data", str(inputs), "--async"]
+        command += ["--concurrency-range", str(concurrency), "--measurement-interval", str(round(seconds * 1000 / 3))]
+        command += ["--stability-percentage", "999", "--verbose-csv", "-f", str(result)]
         command += ["--shared-memory", "system", "--output-shared-memory-size", "65536"] if shared else []
-        for _ in range(_ATTEMPTS):
+        for _ in range(_ATTEMPTS if shared else 1):
             result.unlink(missing_ok=True)
             process = subprocess.run(command, env=self._environment, capture_output=True, text=True, check=False)
-            rows = list(csv.DictReader(result.read_text().splitlines())) if result.exists() else []
-            if rows:
-                rate, p99 = float(rows[0]["Inferences/Second"]), float(rows[0]["p99 latency"])
-                return {"requests_per_second": rate, "p99_ms": p99 / 1000}
-        raise BoxsieveError(f"perf_analyzer failed on {model}: {(process.stderr or process.stdout).strip()[-300:]}")
+            for row in csv.DictReader(result.read_text().splitlines()) if result.exists() else ():
+                mean, p50, p99 = (float(row[f"{name} latency"]) / 1000 for name in ("Avg", "p50", "p99"))
+                return Run(float(row["Inferences/Second"]), mean, p50, p99, shlex.join(command))
+        lines = dict.fromkeys((process.stderr or process.stdout).strip().splitlines())
+        raise BoxsieveError(f"perf_analyzer failed on {model} at concurrency {concurrency}: {' '.join(lines)[-400:]}")
 
     def _unpack(self) -> str:
         with tempfile.TemporaryDirectory() as downloads:

@@ -1,4 +1,4 @@
-"""The models and photos of the whole-request benchmark."""
+"""The models and photos of the benchmarks of whole requests."""
 
 import io
 import shutil
@@ -20,8 +20,7 @@ from boxsieve.detectors.graphs import NodeList, Tensor
 from boxsieve.detectors.options import Options
 from boxsieve.photos.reading import decode_photo, open_photo
 
-FUSED, ENSEMBLE, BY_HAND, SERVED_BASELINE = "fused", "ensemble", "by_hand", "served_baseline"
-UNBATCHED = "fused_unbatched"
+FUSED, ENSEMBLE, BY_HAND = SERVED_FORMS = "fused", "ensemble", "by_hand"
 SCORE_THRESHOLD, IOU_THRESHOLD, MAX_DETECTIONS = 0.25, 0.45, 300
 OPTIONS = Options(
     num_classes=80, score_threshold=SCORE_THRESHOLD, iou_threshold=IOU_THRESHOLD, max_detections=MAX_DETECTIONS
@@ -64,41 +63,70 @@ def write_free_head(path: Path) -> Path:
 
 
 def write_free_head_models(folder: Path) -> list[Path]:
-    """Also write the baseline as a model, and a fused one that takes one request at a time."""
-    head = write_free_head(folder / "head.onnx")
-    export(str(head), folder / UNBATCHED, replace(OPTIONS, max_batch_size=1), name=UNBATCHED, fuse=True)
-    _write_python_model(folder / SERVED_BASELINE, "baseline_model.py", {"job": "prepare"})
-    return [*_write_contenders(folder, head, OPTIONS, "Yolo"), folder / UNBATCHED, folder / SERVED_BASELINE]
+    return _write_contenders(folder, write_free_head(folder / "head.onnx"), OPTIONS, "Yolo")
 
 
 def write_yolox_models(folder: Path, graph: Path) -> list[Path]:
     return _write_contenders(folder, graph, replace(OPTIONS, num_classes=None, layout="yolox"), "Yolox")
 
 
+def write_yolox_for_ultralytics(graph: Path, path: Path) -> Path:
+    """Give the network Ultralytics' ends, RGB from 0 to 1 and a decoded [1,4+C,B], so that `predict` runs it."""
+    model, before, after = onnx.load(graph), NodeList("to_yolox"), NodeList("from_yolox")
+    (images,), (rows,) = model.graph.input, model.graph.output
+    _, height, width = Tensor.declared_by(images).dims
+    count, columns = Tensor.declared_by(rows).dims
+    before.add(
+        "Mul", before.add("Gather", "rgb", before.integers([2, 1, 0]), axis=1), before.floats(255), output=images.name
+    )
+    cells = yolox_cells(height, width)
+    centres = after.add("Add", after.columns(rows.name, 0, 2), after.floats(cells[:, :2]))
+    boxes = after.add("Concat", centres, after.add("Exp", after.columns(rows.name, 2, 4)), axis=2)
+    scores = after.add("Mul", after.columns(rows.name, 4, 5), after.columns(rows.name, 5, columns))
+    decoded = after.add("Concat", after.add("Mul", boxes, after.floats(cells[:, 2:])), scores, axis=2)
+    after.add("Transpose", decoded, perm=[0, 2, 1], output="output0")
+    ends = [
+        [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)]
+        for name, shape in {"rgb": (1, 3, height, width), "output0": (1, columns - 1, count)}.items()
+    ]
+    nodes = [*before.nodes, *model.graph.node, *after.nodes]
+    model.graph.CopyFrom(onnx.helper.make_graph(nodes, "yolox", ends[0], ends[1], model.graph.initializer))
+    names = {index: str(index) for index in range(columns - 5)}
+    metadata = {"task": "detect", "stride": 32, "batch": 1, "imgsz": [height, width], "names": names}
+    onnx.helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
+    onnx.save(model, path)
+    return path
+
+
+def yolox_cells(height: int, width: int) -> np.ndarray:
+    """Return each row's x, y and stride."""
+    cells = [(x, y, stride) for stride in (8, 16, 32) for y, x in np.ndindex(height // stride, width // stride)]
+    return np.array(cells, np.float32)
+
+
 def _write_contenders(folder: Path, graph: Path, options: Options, recipe: str) -> list[Path]:
     """Export the graph in both forms, and serve `recipe`, a class of `by_hand`, beside them."""
     for name in (FUSED, ENSEMBLE):
         export(str(graph), folder / name, options, name=name, fuse=name == FUSED)
-    shutil.copy(graph, _write_python_model(folder / BY_HAND, "by_hand_model.py", {"recipe": recipe}) / "network.onnx")
-    return [folder / name for name in (FUSED, ENSEMBLE, BY_HAND)]
+    _write_by_hand(folder / BY_HAND, graph, recipe)
+    return [folder / name for name in SERVED_FORMS]
 
 
-def _write_python_model(repository: Path, source: str, parameters: dict[str, str]) -> Path:
-    """The model has its repository's name. Return its version folder."""
+def _write_by_hand(repository: Path, graph: Path, recipe: str) -> None:
     outputs = {"num_detections": ("INT32", [1]), "detection_boxes": ("FP32", [MAX_DETECTIONS, 4])}
     outputs |= {"detection_scores": ("FP32", [MAX_DETECTIONS]), "detection_classes": ("INT32", [MAX_DETECTIONS])}
     config = {
-        "name": repository.name,
+        "name": BY_HAND,
         "backend": "python",
         "max_batch_size": 1,
         "input": [{"name": "image", "data_type": "TYPE_STRING", "dims": [1]}],
         "output": [{"name": name, "data_type": f"TYPE_{kind}", "dims": dims} for name, (kind, dims) in outputs.items()],
         "instance_group": [{"count": INSTANCES, "kind": "KIND_CPU"}],
-        "parameters": parameters,
+        "parameters": {"job": recipe},
     }
     version = write_model(repository, config) / "1"
-    shutil.copy(Path(__file__).with_name(source), version / "model.py")
-    return version
+    shutil.copy(Path(__file__).with_name("peer_model.py"), version / "model.py")
+    shutil.copy(graph, version / "network.onnx")
 
 
 def _as_jpeg(photo: Image.Image) -> bytes:

@@ -31,7 +31,7 @@ def write_repository(scenario: Scenario, folder: Path) -> None:
     for config in scenario.configs:
         model = write_model(folder, config)
         if config.get("backend") == "python":
-            shutil.copy(Path(__file__).with_name("baseline_model.py"), model / "1" / "model.py")
+            shutil.copy(Path(__file__).with_name("peer_model.py"), model / "1" / "model.py")
 
 
 def _operator(name: str, operator: str, parameters: Mapping[str, Any], sent: Collection[str]) -> Config:

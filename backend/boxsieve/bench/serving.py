@@ -13,8 +13,9 @@ import tritonclient.grpc as grpc
 from tqdm import tqdm
 
 from boxsieve.bench.fresh_sizes import measure_fresh_sizes
-from boxsieve.bench.perf_analyzer import Load, PerfAnalyzer
-from boxsieve.bench.photo_requests import measure_photo_requests, measure_yolox_requests
+from boxsieve.bench.limit import measure_share_of_limit
+from boxsieve.bench.perf_analyzer import Load, PerfAnalyzer, Run, median_figures
+from boxsieve.bench.photo_requests import measure_photo_requests
 from boxsieve.bench.served_models import BOXSIEVE, NOTHING, TORCHVISION, Scenario, scenarios, write_repository
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.server import Server
@@ -28,16 +29,14 @@ def measure_serving(
 ) -> dict[str, list[Measurement]]:
     """Return the rows of each table. The last three are for whole photo requests, and `yolox` is an ONNX file."""
     results: dict[str, list[Measurement]] = defaultdict(list)
-    if not only or "nms" in only:
-        results["fresh_sizes"] = measure_fresh_sizes(3 * load.rounds)
     with tempfile.TemporaryDirectory() as scratch:
         analyzer = PerfAnalyzer(Path(scratch))
-        if not only or "photos" in only:
-            results |= measure_photo_requests(load, analyzer, Path(tempfile.mkdtemp(dir=scratch)), photos, requests)
         if yolox:
-            trained = measure_yolox_requests(load, analyzer, Path(tempfile.mkdtemp(dir=scratch)), photos, yolox)
-            for table, rows in trained.items():
-                results[table] += rows
+            results["limit"] = measure_share_of_limit(load, analyzer, Path(scratch, "yolox"), photos, yolox)
+        if not only or "photos" in only:
+            results |= measure_photo_requests(Path(tempfile.mkdtemp(dir=scratch)), photos, load.rounds, requests)
+        if not only or "nms" in only:
+            results["fresh_sizes"] = measure_fresh_sizes(3 * load.rounds)
         for scenario in scenarios():
             if only and scenario.name not in only:
                 continue
@@ -61,12 +60,12 @@ def _measure(scenario: Scenario, load: Load, analyzer: PerfAnalyzer, url: str, c
             _compare_answers(client, request, scenario.name)
     data = analyzer.write_inputs(scenario.name, requests)
     points = list(itertools.product((_PLAIN, _SHARED), load.concurrencies, scenario.models + scenario.schedules))
-    samples, batches = defaultdict(list), defaultdict[tuple[str, int, str], Counter[int]](Counter)
+    samples, batches = defaultdict[Any, list[Run]](list), defaultdict[Any, Counter[int]](Counter)
     for point in tqdm(points * load.rounds, scenario.name, disable=None):
         transport, concurrency, model = point
         batcher = "nms" if scenario.name == "ensemble" else model
         before = _batch_sizes(client, batcher)
-        samples[point].append(analyzer.run(url, model, data, concurrency, transport == _SHARED, load.seconds))
+        samples[point].append(analyzer.run(url, model, data, concurrency, load.seconds, transport == _SHARED))
         batches[point] += _batch_sizes(client, batcher) - before
 
     rows = {}
@@ -76,7 +75,7 @@ def _measure(scenario: Scenario, load: Load, analyzer: PerfAnalyzer, url: str, c
             "input": scenario.name,
             **dict(zip(("transport", "concurrency", "model"), point, strict=True)),
         }
-        row |= {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        row |= median_figures(runs)
         row |= {"mean_batch": statistics.fmean(sizes.elements()), "largest_batch": max(sizes), "batches": dict(sizes)}
         rows[point] = row
     for (transport, concurrency, _), row in rows.items():

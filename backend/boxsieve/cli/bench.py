@@ -7,21 +7,25 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from boxsieve.bench import report
 from boxsieve.bench.gpu_targets import beside_targets
 from boxsieve.cli import flags
+from boxsieve.core.cores import usable_cores
 from boxsieve.core.errors import BoxsieveError, import_extra
 
 Results = dict[str, list[dict[str, Any]]]
 
 _GROUPS = ("workloads", "hard", "operators", "scaling", "launch")
+_CONCURRENCIES = (1, 4, 16)
 _TITLES = {
+    "limit": "A trained YOLOX, beside the limit: decoding and the network alone, in process",
     "workloads": "Workloads",
     "hard": "Hard inputs",
     "operators": "Other operators",
     "scaling": "Ten times the boxes",
     "launch": "A padded CUDA call, against a device that does nothing",
     "fresh_sizes": "A new box count at each call",
-    "latency": "A photo request, from one client",
+    "latency": "A photo request to a network that costs little, from one client",
     "stalls": "Photo requests, one after another",
     "photo_load": "Photo requests under load",
     "gpu_tensor": "A tensor in shared memory, from one client",
@@ -60,15 +64,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "behind Triton", "perf_analyzer is fetched with pip if it is not on PATH. --device cuda does without it."
     ).add_argument
     add("--serving", action="store_true", help="start Triton on loopback and drive it with perf_analyzer")
-    add("--concurrency", nargs="+", type=flags.positive, default=(1, 4, 16), metavar="N", help="default: 1 4 16")
+    add(
+        "--concurrency",
+        nargs="+",
+        type=flags.positive,
+        metavar="N",
+        help="default: 1 4 16, or with --yolox one client, and one and four for each core",
+    )
     add("--seconds", type=flags.positive, default=3, metavar="S", help="of each measurement (default: %(default)s)")
-    add("--photos", nargs="+", type=Path, default=(), metavar="FILE", help="for --only photos (default: three samples)")
-    add("--yolox", type=Path, metavar="FILE", help="also serve this trained YOLOX, which --only yolox measures alone")
+    add("--photos", nargs="+", type=Path, default=(), metavar="FILE", help="to send (default: three samples)")
+    add("--yolox", type=Path, metavar="FILE", help="a trained YOLOX for the first table; --only yolox skips the rest")
     add("--requests", type=flags.positive, default=12_000, metavar="N", help="to find stalls (default: %(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = import_extra("boxsieve.bench.report", "bench")
+    charts = import_extra("boxsieve.bench.charts", "bench")
     for path in filter(None, (arguments.json, arguments.chart)):
         path.parent.mkdir(parents=True, exist_ok=True)
     if arguments.chart and arguments.chart.suffix.lower() not in (".png", ".svg"):
@@ -89,10 +99,13 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         arguments.json.write_text(json.dumps({"machine": machine, "device": arguments.device, **results}, indent=1))
     compared = [row for rows in results.values() for row in rows if "peer" in row]
-    if arguments.chart and (loaded := results.get("photo_load", []) + results.get("serving", [])):
-        report.serving_chart(loaded, arguments.chart)
+    if arguments.chart and (shares := results.get("limit")):
+        curves = {row["model"]: [each for each in shares if each["model"] == row["model"]] for row in shares}
+        charts.concurrency_chart(curves, arguments.chart)
+    elif arguments.chart and (loaded := results.get("photo_load", []) + results.get("serving", [])):
+        charts.serving_chart(loaded, arguments.chart)
     elif arguments.chart and compared:
-        report.speed_chart(compared, arguments.chart)
+        charts.speed_chart(compared, arguments.chart)
 
     differing = [row for row in compared if row["differing_images"]]
     for row in differing:
@@ -108,7 +121,13 @@ def _behind_triton(arguments: argparse.Namespace) -> Results:
         return _behind_triton_on_a_gpu(arguments)
     import_extra("torchvision", "bench")
     serving = import_extra("boxsieve.bench.serving", "server")
-    load = serving.Load(arguments.concurrency, arguments.seeds, arguments.rounds or 1, arguments.seconds)
+    if not arguments.yolox and "yolox" in arguments.only:
+        raise BoxsieveError("--only yolox: expected its ONNX file, as --yolox FILE")
+    if not arguments.yolox and not arguments.only:
+        flags.report("The table of the machine's limit needs a trained network: pass --yolox yolox_nano.onnx")
+    by_cores = sorted({1, usable_cores(), 4 * usable_cores()})
+    concurrencies = arguments.concurrency or (by_cores if arguments.yolox else _CONCURRENCIES)
+    load = serving.Load(concurrencies, arguments.seeds, arguments.rounds or 1, arguments.seconds)
     results: Results = serving.measure_serving(
         load, arguments.only, arguments.photos, arguments.requests, arguments.yolox
     )
@@ -121,7 +140,9 @@ def _behind_triton_on_a_gpu(arguments: argparse.Namespace) -> Results:
     import_extra("torch", "bench")
     rig = import_extra("boxsieve.bench.gpu_rig", "server").this_machine()
     serving = import_extra("boxsieve.bench.gpu_serving", "server")
-    load = serving.Load(arguments.concurrency, arguments.seeds, arguments.rounds or 1, arguments.seconds)
+    load = serving.Load(
+        arguments.concurrency or _CONCURRENCIES, arguments.seeds, arguments.rounds or 1, arguments.seconds
+    )
     results: Results = serving.measure_gpu_serving(rig, load, arguments.photos)
     return results
 

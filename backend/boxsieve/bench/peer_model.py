@@ -1,6 +1,7 @@
 """The Python models that boxsieve is compared with behind Triton. This file is their `model.py`."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import triton_python_backend_utils as triton
 
 
 class TritonPythonModel:
-    """With `job` "nothing" it returns zeros, and with "prepare" it first prepares the photo as the baseline does.
+    """With `job` "nothing" it returns zeros, and with a class of `by_hand` it runs that on its `network.onnx`.
 
     Otherwise it runs that input's torchvision code on each request.
     """
@@ -20,27 +21,25 @@ class TritonPythonModel:
             output["name"]: np.zeros((1, *output["dims"]), triton.triton_string_to_numpy(output["data_type"]))
             for output in config["output"]
         }
-        if self._job == "prepare":
-            from boxsieve.bench.letterbox import prepare_in_process
+        if self._job == "nothing":
+            return
+        import torch
 
-            self._prepare = prepare_in_process
-        elif self._job != "nothing":
-            import torch
+        from boxsieve.bench import by_hand, inputs, torchvision_peers
 
-            from boxsieve.bench import inputs, torchvision_peers
-
-            torch.set_num_threads(1)
-            self._torch, self._peers = torch, torchvision_peers
-            self._anchors = torch.from_numpy(inputs.rpn(1, 0)["anchors"])
+        torch.set_num_threads(1)  # with its default the instances fight over the cores
+        self._torch, self._peers = torch, torchvision_peers
+        self._anchors = torch.from_numpy(inputs.rpn(1, 0)["anchors"])
+        detector = getattr(by_hand, self._job, None)
+        self._detector = detector and detector(Path(__file__).with_name("network.onnx"))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         answers = (self._zeros if self._job == "nothing" else self._answer(request) for request in requests)
         return [triton.InferenceResponse([triton.Tensor(*item) for item in answer.items()]) for answer in answers]
 
     def _answer(self, request: Any) -> dict[str, np.ndarray]:
-        if self._job == "prepare":
-            self._prepare(request.inputs()[0].as_numpy().item())
-            return self._zeros
+        if self._detector:
+            return self._detector.detect(request.inputs()[0].as_numpy().item())
         tensors = {tensor.name(): self._torch.from_dlpack(tensor) for tensor in request.inputs()}
         if self._job == "rpn":
             ((boxes, scores),) = self._peers.proposals(
