@@ -4,13 +4,15 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from PIL import Image
 
-from boxsieve.bench import answers, cases, operators, report, tensorrt_peer
+from boxsieve.bench import answers, cases, limit, operators, photo_models, report, tensorrt_peer
+from boxsieve.bench.by_hand import Yolox
 from boxsieve.cli.main import main
 from boxsieve.ops import OPERATORS
-from tests.detectors.test_yolox import YOLOX
+from tests.detectors.test_yolox import COCO_SAMPLE, YOLOX
 
 QUICK = operators.Settings("cpu", seeds=1, rounds=1)
 CASES = cases.WORKLOADS + cases.HARD + cases.OTHER_OPERATORS
@@ -78,26 +80,35 @@ def test_perf_analyzer_drives_each_model_over_both_transports(tmp_path):
 
 
 @pytest.mark.skipif(not YOLOX.is_file(), reason="needs the trained detectors in ../shared")
-def test_a_trained_yolox_is_measured_beside_its_hand_written_model(tmp_path):
+def test_a_trained_yolox_is_measured_beside_the_limit_and_its_peers(tmp_path):
+    results, chart = tmp_path / "yolox.json", tmp_path / "yolox.svg"
     words = ["--only", "yolox", "--yolox", str(YOLOX), "--concurrency", "2", "--seconds", "1"]
-    assert main(["bench", "--serving", *words, "--json", str(tmp_path / "yolox.json")]) == 0
-    written, models = json.loads((tmp_path / "yolox.json").read_text()), ["fused", "ensemble", "by_hand"]
-    assert [row["model"] for row in written["latency"]] == ["in process", *models]
-    assert [row["model"] for row in written["photo_load"] if row["requests_per_second"] > 0] == models
+    assert main(["bench", "--serving", *words, "--json", str(results), "--chart", str(chart)]) == 0
+    rows = json.loads(results.read_text())["limit"]
+    assert [row["model"] for row in rows] == [limit.LIMIT, "fused", "ensemble", "by_hand", limit.PREDICT]
+    assert all(row["share_of_limit"] == row["photos_per_s"] / rows[0]["photos_per_s"] > 0 for row in rows)
+    assert "<svg" in chart.read_text()
+
+
+@pytest.mark.skipif(not YOLOX.is_file(), reason="needs the trained detectors in ../shared")
+def test_the_graph_for_ultralytics_is_the_same_detector(tmp_path):
+    detector, photo = Yolox(YOLOX), (COCO_SAMPLE / "000000397133.jpg").read_bytes()
+    session = onnxruntime.InferenceSession(photo_models.write_yolox_for_ultralytics(YOLOX, tmp_path / "yolo.onnx"))
+    (images, scale, _), expected = detector.prepare(photo), detector.detect(photo)
+    rows = session.run(None, {"rgb": images[:, ::-1] / 255})[0][0].T
+    best = rows[rows[:, 4:].max(1).argmax()]
+    assert best[4 + expected["detection_classes"][0, 0]] == pytest.approx(expected["detection_scores"][0, 0], abs=1e-4)
+    np.testing.assert_allclose((best[:2] - best[2:4] / 2) / scale, expected["detection_boxes"][0, 0, :2], atol=0.01)
 
 
 def test_photo_requests_are_measured_in_both_forms_beside_their_peers(tmp_path):
-    results, chart = tmp_path / "photos.json", tmp_path / "photos.png"
-    words = ["--only", "photos", "nms", "--concurrency", "2", "--seconds", "1", "--requests", "20"]
-    assert main(["bench", "--serving", *words, "--json", str(results), "--chart", str(chart)]) == 0
+    results = tmp_path / "photos.json"
+    assert main(["bench", "--serving", "--only", "photos", "nms", "--requests", "20", "--json", str(results)]) == 0
     written, models = json.loads(results.read_text()), ["fused", "ensemble", "by_hand"]
     for name in ("photos", "1080p"):
         baseline, *served = (row for row in written["latency"] if row["input"] == name)
         assert [(row["model"], row["over_baseline"]) for row in served] == [
-            (model, row["median_ms"] / baseline["median_ms"])
-            for model, row in zip(["served_baseline", *models], served, strict=True)
+            (model, row["median_ms"] / baseline["median_ms"]) for model, row in zip(models, served, strict=True)
         ]
-        assert [row["model"] for row in written["photo_load"] if row["input"] == name] == [*models, "fused_unbatched"]
     assert [(row["model"], row["requests"]) for row in written["stalls"]] == [("fused", 20), ("ensemble", 20)]
     assert written["fresh_sizes"]
-    assert chart.is_file()

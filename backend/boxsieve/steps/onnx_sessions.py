@@ -68,15 +68,15 @@ class Sessions:
 class Neighbours:
     """Tells whether other instances of a server run networks, of any model.
 
-    Each holds a shared lock on the server's folder in /proc while it does. That needs no file of ours, ends with a
-    process that dies, and nobody ever waits for it.
+    Each holds a shared lock on the server's `task` folder in /proc while it does. That needs no file of ours, ends with
+    a process that dies, and nobody ever waits for it. The folder above is the lock for huge photos.
     """
 
     def __init__(self, server_pid: int) -> None:
         import fcntl
 
         self._fcntl, self._last_met = fcntl, -math.inf
-        self._folder = os.open(f"/proc/{server_pid}", os.O_RDONLY)
+        self._folder = os.open(f"/proc/{server_pid}/task", os.O_RDONLY)
         weakref.finalize(self, os.close, self._folder)
 
     @contextlib.contextmanager
