@@ -34,7 +34,7 @@ class Load(NamedTuple):
     seconds: float  # of one measurement
 
 
-class Run(NamedTuple):
+class Reading(NamedTuple):
     requests_per_second: float
     mean_ms: float
     p50_ms: float
@@ -42,7 +42,7 @@ class Run(NamedTuple):
     command: str
 
 
-def median_figures(runs: Sequence[Run]) -> dict[str, float]:
+def median_figures(runs: Sequence[Reading]) -> dict[str, float]:
     return {key: statistics.median(getattr(run, key) for run in runs) for key in ("requests_per_second", "p99_ms")}
 
 
@@ -73,7 +73,9 @@ class PerfAnalyzer:
         path.write_text(json.dumps({"data": steps}))
         return path
 
-    def run(self, url: str, model: str, inputs: Path, concurrency: int, seconds: float, shared: bool = False) -> Run:
+    def run(
+        self, url: str, model: str, inputs: Path, concurrency: int, seconds: float, shared: bool = False
+    ) -> Reading:
         """Measure over three windows that together last `seconds`."""
         result = self._folder / "result.csv"
         command = [self._executable, "-i", "grpc", "-u", url, "-m", model, "--input-data", str(inputs), "--async"]
@@ -85,7 +87,7 @@ class PerfAnalyzer:
             process = subprocess.run(command, env=self._environment, capture_output=True, text=True, check=False)
             for row in csv.DictReader(result.read_text().splitlines()) if result.exists() else ():
                 mean, p50, p99 = (float(row[f"{name} latency"]) / 1000 for name in ("Avg", "p50", "p99"))
-                return Run(float(row["Inferences/Second"]), mean, p50, p99, shlex.join(command))
+                return Reading(float(row["Inferences/Second"]), mean, p50, p99, shlex.join(command))
         lines = dict.fromkeys((process.stderr or process.stdout).strip().splitlines())
         raise BoxsieveError(f"perf_analyzer failed on {model} at concurrency {concurrency}: {' '.join(lines)[-400:]}")
 

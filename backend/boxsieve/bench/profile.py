@@ -12,7 +12,7 @@ import numpy as np
 import tritonclient.grpc as grpc
 
 from boxsieve.backend.metrics import PUBLISH_SECONDS
-from boxsieve.bench.perf_analyzer import PerfAnalyzer, Run
+from boxsieve.bench.perf_analyzer import PerfAnalyzer, Reading
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.probes import fetch
 from boxsieve.launcher.server import Server
@@ -34,7 +34,7 @@ _REMEDIES = {
 
 
 class Profile(NamedTuple):
-    runs: dict[int, Run]  # by concurrency, in the order given
+    runs: dict[int, Reading]  # by concurrency, in the order given
     stages_ms: dict[str, float]  # at the first of them
 
     def bound(self) -> str:
@@ -60,7 +60,7 @@ def sweep(
     report: Callable[[str], None],
 ) -> Profile:
     """`request_seconds` is the slowest photo's latency. The server must have no other model, and no other client."""
-    runs: dict[int, Run] = {}
+    runs: dict[int, Reading] = {}
     stages_ms: dict[str, float] = {}
     for index, clients in enumerate(concurrencies):
         # perf_analyzer fails if nothing is answered in one of its three windows, and a batch is answered at once.
@@ -110,7 +110,7 @@ def _server_totals(server: Server, model: str) -> dict[str, float]:
     return totals
 
 
-def _by_stage(before: Mapping[str, float], after: Mapping[str, float], run: Run) -> dict[str, float]:
+def _by_stage(before: Mapping[str, float], after: Mapping[str, float], run: Reading) -> dict[str, float]:
     """Share the median latency as the stages share the mean. Transport is all that the server does not account for."""
     requests = after["requests"] - before["requests"]
     means = {stage: max(1000 * (after[stage] - before[stage]) / requests, 0) for stage in (*STAGES, WAITING)}

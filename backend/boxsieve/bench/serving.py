@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from boxsieve.bench.fresh_sizes import measure_fresh_sizes
 from boxsieve.bench.limit import measure_share_of_limit
-from boxsieve.bench.perf_analyzer import Load, PerfAnalyzer, Run, median_figures
+from boxsieve.bench.perf_analyzer import Load, PerfAnalyzer, Reading, median_figures
 from boxsieve.bench.photo_requests import measure_photo_requests
 from boxsieve.bench.served_models import BOXSIEVE, NOTHING, TORCHVISION, Scenario, scenarios, write_repository
 from boxsieve.core.errors import BoxsieveError
@@ -60,7 +60,7 @@ def _measure(scenario: Scenario, load: Load, analyzer: PerfAnalyzer, url: str, c
             _compare_answers(client, request, scenario.name)
     data = analyzer.write_inputs(scenario.name, requests)
     points = list(itertools.product((_PLAIN, _SHARED), load.concurrencies, scenario.models + scenario.schedules))
-    samples, batches = defaultdict[Any, list[Run]](list), defaultdict[Any, Counter[int]](Counter)
+    samples, batches = defaultdict[Any, list[Reading]](list), defaultdict[Any, Counter[int]](Counter)
     for point in tqdm(points * load.rounds, scenario.name, disable=None):
         transport, concurrency, model = point
         batcher = "nms" if scenario.name == "ensemble" else model

@@ -20,8 +20,9 @@ COMMANDS = {
     "serve": "run Triton in the foreground",
     "detect": "send photos or videos to a running server",
     "eval": "score a running model on labelled photos, in COCO's AP",
+    "profile": "measure an export's throughput and latency on your photos, and see where the time goes",
     "check": "show devices and versions, and compare the GPU's results with the CPU's",
-    "bench": "time the operators beside their peers",
+    "bench": "time the operators and the server beside their peers",
 }
 
 

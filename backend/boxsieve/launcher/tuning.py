@@ -4,7 +4,8 @@ import logging
 from collections.abc import Mapping
 from itertools import cycle
 
-from boxsieve.launcher import cuda_pool, photo_queues
+from boxsieve.core.cores import usable_cores
+from boxsieve.launcher import cpu_networks, cuda_pool, photo_queues
 from boxsieve.launcher.ensemble_repairs import repair_ensembles
 from boxsieve.launcher.repositories import ConfigMessage
 from boxsieve.steps.model_config import CUDA_POOL_PARAMETER
@@ -14,6 +15,7 @@ def tune(configs: Mapping[str, ConfigMessage]) -> None:
     """Edit in place the configs of all models that one server loads, the user's own among them, by model name."""
     repair_ensembles(configs)
     _keep_pipelines_on_one_card(configs)
+    cpu_networks.spread_over_cores(configs, usable_cores(), photo_queues.usable_memory())
     photo_queues.bound_photo_queues(configs, photo_queues.usable_memory())
 
 
