@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from boxsieve.launcher.server import Server
 from boxsieve.launcher.shipped import OPERATOR_MODELS
 from tests.serving import traffic
-from tests.serving.live import Client, memory_bytes, processes
+from tests.serving.live import Client, memory_in_use, processes
 from tests.serving.photo_traffic import PHOTO_MODELS, PhotoTraffic
 from tests.serving.traffic import Request
 
@@ -59,11 +59,6 @@ def fault_of(source: Any, request: Request, names: list[str] | None, answer: Any
     outputs, expected = answer.result(), source.expected_answer(request)
     wrong = [name for name, array in expected.items() if not np.array_equal(outputs[name], array)]
     return f"wrong {', '.join(wrong)}" if wrong else None
-
-
-def memory_in_use(server: Server) -> int:
-    """Add up the private and shared memory of Triton and its models, leaving out mapped files."""
-    return sum(memory_bytes(pid, field) for pid in processes(server.pid) for field in ("RssAnon", "RssShmem"))
 
 
 def main() -> int:

@@ -92,3 +92,8 @@ def assert_gives_any_subset(client, model, tensors):
         for names in itertools.combinations(whole, count):
             answer = client.ask(model, tensors, outputs=list(map(grpc.InferRequestedOutput, names)))
             assert_same(answer, {name: whole[name] for name in names})
+
+
+def memory_in_use(server):
+    """Add up the private and shared memory of Triton and its models, leaving out mapped files."""
+    return sum(memory_bytes(pid, field) for pid in processes(server.pid) for field in ("RssAnon", "RssShmem"))

@@ -40,7 +40,7 @@ class PhotoTraffic:
         for file in (boxes, masks, poses):
             name = f"fused_{file.stem}"
             self.repositories.append(export(file, folder / name, "--name", name, "--max-detections", 20, "--fuse"))
-        self._alone = {name: _in_process(*folder.glob(f"*/{name}")) for name in set(PHOTO_MODELS.values())}
+        self._alone = {name: in_process(*folder.glob(f"*/{name}")) for name in set(PHOTO_MODELS.values())}
         self._scenes = [photo(name) for name in ("astronaut", "coffee", "chelsea")]
         self._too_large = encode(Image.new("1", (11_000, 11_000)))
 
@@ -78,7 +78,7 @@ class PhotoTraffic:
         return encode(part, format, **({"exif": exif} if format == "JPEG" else {}))
 
 
-def _in_process(folder):
+def in_process(folder):
     config = read_config(folder)
     type_name = config.DESCRIPTOR.file.enum_types_by_name["DataType"].values_by_number
     inputs, outputs = (

@@ -15,6 +15,7 @@ from boxsieve.configs.config_text import write_model
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher import readiness
+from boxsieve.launcher.probes import broken_models
 from boxsieve.launcher.server import Server
 from tests.deploy import tools
 from tests.serving.live import PATIENCE
@@ -45,6 +46,7 @@ def test_other_names_load_and_a_folder_that_is_not_chosen_is_in_nobodys_way(tmp_
     for choice in ({"models": [name]}, {"triton_arguments": explicit}):
         with Server([tmp_path], **choice) as server:
             assert f"successfully loaded '{name}'" in server.log()
+            assert not broken_models(server.http_url)
 
 
 def test_a_space_in_the_temporary_folder_is_named(tmp_path, monkeypatch):

@@ -125,7 +125,7 @@ def test_serve_as_a_containers_first_process_leaves_no_zombie_after_a_crash(one_
 
 def test_only_five_failed_starts_in_a_row_end_the_server(tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_PAUSE_SECONDS", 0)
-    failures, log = [], supervisor.Supervisor._log
+    failures, log = [], supervisor.Supervisor.report
     broken = tmp_path / "broken"
 
     def mend_after_four(self, event):
@@ -135,7 +135,7 @@ def test_only_five_failed_starts_in_a_row_end_the_server(tmp_path, monkeypatch):
             if len(failures) == 4:
                 broken.rmdir()
 
-    monkeypatch.setattr(supervisor.Supervisor, "_log", mend_after_four)
+    monkeypatch.setattr(supervisor.Supervisor, "report", mend_after_four)
     with Server([tmp_path], triton_arguments=POLLING) as server:
         broken.mkdir()
         os.kill(server.pid, signal.SIGKILL)
@@ -172,7 +172,7 @@ def test_a_stop_that_meets_a_start_half_way_ends_that_triton(tmp_path, monkeypat
 
         def start_once_stopping(launch):
             is_starting.set()
-            saw_the_stop.append(server._supervisor._stopping.wait(20))
+            saw_the_stop.append(server._supervisor.stopping.wait(20))
             return start(launch)
 
         monkeypatch.setattr(supervisor, "TritonProcess", start_once_stopping)

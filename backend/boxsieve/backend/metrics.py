@@ -1,6 +1,7 @@
 """Prometheus metrics, published through Triton's metrics port."""
 
 import os
+import re
 import threading
 from dataclasses import asdict, fields
 from typing import Any
@@ -24,8 +25,9 @@ class Publisher:
             )
             for total in fields(Totals)
         }
+        model = re.sub("@[ab]+$", "", config.name)  # as clients know it, where `serve --watch` gives it a private name
         # Processes must not share a series: Triton frees it when the first one ends, and crashes on the next update.
-        labels = {"model": config.name, "version": config.version, "process": str(os.getpid())}
+        labels = {"model": model, "version": config.version, "process": str(os.getpid())}
         self._published = _series(Totals())
         self._metrics = {
             (name, stage): self._families[name].Metric(labels=labels | {"stage": stage} if stage else labels)

@@ -22,6 +22,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="load only these models, and the steps of those that are ensembles (default: all)",
     )
     parser.add_argument(
+        "--watch",
+        action="store_true",
+        help="follow export, attach and rollback: load each new current revision beside the old one, and then switch",
+    )
+    parser.add_argument(
         "--host", default=LOOPBACK, help="address to listen on; Triton has no authentication (default: %(default)s)"
     )
     for service, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
@@ -65,6 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     with Server(
         arguments.repositories,
         models=arguments.models,
+        watch=arguments.watch,
         host=arguments.host,
         http_port=arguments.http_port,
         grpc_port=arguments.grpc_port,

@@ -11,11 +11,11 @@ import time
 from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
 
 from boxsieve.backend.metrics import PUBLISH_SECONDS
 
 _NOT_READY = (HTTPStatus.BAD_REQUEST, HTTPStatus.SERVICE_UNAVAILABLE)  # a restricted API answers otherwise
+_PLAIN_NAME = re.compile(r"[\w.@+,-]+", re.ASCII)  # Triton does not unquote a URL, so it would not know another
 _CRASH_SIGNALS = 1 << signal.SIGSEGV | 1 << signal.SIGABRT  # those that Triton handles
 _WORK_IN_HAND = ("nv_inference_pending_request_count", "boxsieve_requests_in_progress")
 _WORK_DONE = ("nv_inference_request_success", "nv_inference_request_failure")
@@ -58,11 +58,11 @@ def children(parent: int) -> dict[int, Child]:
 
 def broken_models(http_address: str) -> set[str]:
     """Return the models that are loaded, and yet say that they are not ready."""
-    status, index = _ask(http_address, "POST", "/v2/repository/index")
+    status, index = ask(http_address, "POST", "/v2/repository/index")
     loaded = [each for each in json.loads(index) if each.get("state") == "READY"] if status == HTTPStatus.OK else []
     broken = set()
-    for model in loaded:
-        status, _ = _ask(http_address, "GET", f"/v2/models/{quote(model['name'])}/versions/{model['version']}/ready")
+    for model in (each for each in loaded if _PLAIN_NAME.fullmatch(each["name"])):
+        status, _ = ask(http_address, "GET", f"/v2/models/{model['name']}/versions/{model['version']}/ready")
         if status in _NOT_READY:
             broken.add(model["name"])
     return broken
@@ -70,15 +70,15 @@ def broken_models(http_address: str) -> set[str]:
 
 def fetch(address: str, path: str) -> str | None:
     """Return a page, or None if the server does not answer with one."""
-    status, page = _ask(address, "GET", path)
+    status, page = ask(address, "GET", path)
     return page if status == HTTPStatus.OK else None
 
 
-def _ask(address: str, method: str, path: str) -> tuple[int | None, str]:
+def ask(address: str, method: str, path: str, body: str | None = None, seconds: float = 5) -> tuple[int | None, str]:
     """Return a status, if the server answers, and a page. Proxy settings do not apply."""
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=5)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=seconds)) as connection:
         try:
-            connection.request(method, path)
+            connection.request(method, path, body)
             response = connection.getresponse()
             return response.status, response.read().decode(errors="replace")
         except (OSError, http.client.HTTPException):

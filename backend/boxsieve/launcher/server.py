@@ -20,11 +20,12 @@ from boxsieve.launcher.cuda_pool import cuda_pool_mb_for
 from boxsieve.launcher.installation import Installation, accepted_options, set_up_triton
 from boxsieve.launcher.probes import wait_until_idle
 from boxsieve.launcher.readiness import wait_until_ready
-from boxsieve.launcher.repositories import Repositories, by_name, check_python_models, check_scratch, mentions
+from boxsieve.launcher.repositories import Repositories, check_python_models, check_scratch, mentions
 from boxsieve.launcher.shipped import OPERATOR_MODELS
-from boxsieve.launcher.snapshot import Snapshot, tuned
+from boxsieve.launcher.snapshot import Snapshot
 from boxsieve.launcher.supervisor import Supervisor
 from boxsieve.launcher.triton_process import TritonCommand, TritonProcess
+from boxsieve.launcher.watcher import POLLING_ARGUMENTS, Watcher, check_can_watch
 
 LOOPBACK = "127.0.0.1"
 # Triton's own 64 MiB, since 25.06, is less than a request with the largest photo. This holds that photo in base64, or
@@ -38,7 +39,7 @@ class Server:
     """Triton with the boxsieve backend. It is ready inside the `with` block, and gone after it.
 
     If Triton crashes or a model's process is killed, it is started again on the same ports, whether or not anyone is
-    in `wait`.
+    in `wait`. It serves the revisions that were current at the start, or with `watch` follows the current ones.
 
     Without `repositories` it serves the operator models. With `models` it loads only those, and the steps of those
     that are ensembles. A port of 0 is a free one. `grpc_url` and `http_url` are "host:port", as tritonclient takes
@@ -53,6 +54,7 @@ class Server:
         repositories: Sequence[str | Path] = (),
         *,
         models: Sequence[str] | None = None,
+        watch: bool = False,
         host: str = LOOPBACK,
         http_port: int = 0,
         grpc_port: int = 0,
@@ -68,6 +70,7 @@ class Server:
             raise TypeError(f"models: expected a list of names, got the string {models!r}")
         self._folders = [Path(each) for each in repositories] or [OPERATOR_MODELS]
         self._model_names = models
+        self._watch = watch
         self._host = host
         self._ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
         self._cuda_pool_mb = cuda_pool_mb
@@ -96,6 +99,8 @@ class Server:
 
     def __enter__(self) -> Self:
         self._repositories = Repositories(self._folders, self._model_names)
+        if self._watch:
+            check_can_watch(self._triton_arguments)
         with contextlib.ExitStack() as cleanup:
             if _on_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, lambda number, _: exit_in_order(128 + number))
@@ -103,7 +108,10 @@ class Server:
             self._reserve_ports(cleanup)
             self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="boxsieve_")))
             check_scratch(self._scratch)
+            self._snapshot = cleanup.enter_context(Snapshot(self._repositories, self._scratch, self._watch))
             self._supervisor = Supervisor(self._launch(), self._wait_until_ready, self.http_url)
+            if self._watch:
+                cleanup.enter_context(Watcher(self._snapshot, self._supervisor, self.http_url))
             cleanup.callback(self._supervisor.stop, self._drain)
             self._supervisor.start()
             try:
@@ -185,6 +193,7 @@ class Server:
             # By default a GPU's plan instances share a thread. The batcher then sees one instance, and can stall.
             "--backend-config=tensorrt,execution-policy=BLOCKING",
         ]
+        arguments += POLLING_ARGUMENTS if self._watch else []
         arguments += closing_arguments(self._triton_arguments, self._client_shared_memory)
         arguments += [f"--model-repository={folder}" for folder in self._shown_folders()]
         for service, port in self._ports.items():
@@ -197,10 +206,8 @@ class Server:
         """A user who has Triton follow the repositories, or tell them apart, needs it to see them as they are."""
         if self._given("--model-control-mode") not in ("", "none") or is_on(self._given("--model-namespacing")):
             return self._repositories.link_into(self._scratch)
-        snapshot = Snapshot(self._scratch)
-        for name, model in tuned(by_name(self._repositories.models)).items():
-            snapshot.show(name, model)
-        return [snapshot.folder]
+        self._snapshot.take()
+        return [self._snapshot.folder]
 
     def _given(self, option: str, default: str = "") -> str:
         """Return the value that the user's own arguments give one of Triton's options."""
@@ -220,7 +227,10 @@ class Server:
 
     def _wait_until_ready(self, triton: TritonProcess) -> None:
         ports = {name: port for name, port in self._ports.items() if is_on(self._given(f"--allow-{name}", "true"))}
-        wait_until_ready(triton, self._local_host, ports, self._repositories.models)
+        try:
+            wait_until_ready(triton, self._local_host, ports, self._repositories.models)
+        except BoxsieveError as error:
+            raise BoxsieveError(self._snapshot.in_users_terms(str(error))) from None
 
     def _drain(self, triton: TritonProcess) -> None:
         # Once Triton is stopping, it refuses the remaining steps of the ensemble requests in flight.

@@ -29,7 +29,8 @@ class Supervisor:
         self.triton: TritonProcess | None = None
         self.ready: Future[None] = Future()
         self.status: Future[int] = Future()
-        self._stopping, self._launching = threading.Event(), threading.Lock()
+        self.before_start: Callable[[], None] = lambda: None
+        self.stopping, self._launching = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="boxsieve-supervisor", daemon=True)
 
     def start(self) -> None:
@@ -37,12 +38,12 @@ class Supervisor:
 
     def stop(self, drain: Callable[[TritonProcess], None]) -> None:
         try:
-            self._stopping.set()
+            self.stopping.set()
             # While it loads models, Triton puts off SIGTERM, and has nothing to answer.
             if self.triton and not self.triton.is_loading and self.triton.poll() is None:
                 drain(self.triton)
         finally:  # also on a second Ctrl-C
-            with self._launching:  # a start that missed `_stopping` has set `triton` by now
+            with self._launching:  # a start that missed `stopping` has set `triton` by now
                 if self.triton:
                     self.triton.kill()
             if self._thread.is_alive():
@@ -55,7 +56,7 @@ class Supervisor:
             while True:
                 status = self._wait_for_the_end(triton)
                 triton.clean_up()
-                if status >= 0 or self._stopping.is_set() or not (restarted := self._restart(status)):
+                if status >= 0 or self.stopping.is_set() or not (restarted := self._restart(status)):
                     break
                 triton = restarted
             self.status.set_result(status)
@@ -70,11 +71,11 @@ class Supervisor:
             # Its crash handler allocates, so it can deadlock. gRPC is then silent, while the health checks pass.
             looks_at_a_crash += is_handling_a_crash(triton.pid)
             if looks_at_a_crash == _LOOKS_AT_A_CRASH:
-                self._log("Triton has crashed and hangs in its crash handler, so boxsieve kills it")
+                self.report("Triton has crashed and hangs in its crash handler, so boxsieve kills it")
                 break
-            lost = set() if self._stopping.is_set() else self._lost_models(triton)
+            lost = set() if self.stopping.is_set() else self._lost_models(triton)
             if lasting := lost & lost_before:  # what Triton itself kills or unloads is soon gone
-                self._log(f"{min(lasting)}: is memory short? Triton never replaces it, so boxsieve kills Triton")
+                self.report(f"{min(lasting)}: is memory short? Triton never replaces it, so boxsieve kills Triton")
                 break
             lost_before = lost
         triton.kill()
@@ -82,14 +83,16 @@ class Supervisor:
 
     def _lost_models(self, triton: TritonProcess) -> set[str]:
         """Before 26.04 a killed process stays a zombie. Later Tritons collect it, and its model is not ready."""
-        killed = {pid: status for pid, (_, status) in children(triton.pid).items() if status and status < 0}
+        ended = {pid: child.status for pid, child in children(triton.pid).items() if pid not in triton.spared}
+        killed = {pid: status for pid, status in ended.items() if status and status < 0}
         return {f"A model's process ({pid}) {ending(status)}" for pid, status in killed.items()} | {
             f"The process of {name} has ended" for name in broken_models(self._http_url)
         }
 
     def _start(self) -> TritonProcess:
+        self.before_start()
         with self._launching:
-            if self._stopping.is_set():
+            if self.stopping.is_set():
                 raise BoxsieveError("it was stopped")
             self.triton = triton = TritonProcess(self._launch)
         try:
@@ -101,23 +104,23 @@ class Supervisor:
 
     def _restart(self, status: int) -> TritonProcess | None:
         """Return the new Triton, or None if it is no longer wanted."""
-        self._log(f"Triton {ending(status)}, and boxsieve is starting it again. Requests in flight have failed")
+        self.report(f"Triton {ending(status)}, and boxsieve is starting it again. Requests in flight have failed")
         for start in range(1, MOST_FAILED_STARTS + 1):
             try:
                 triton = self._start()
             except (BoxsieveError, OSError) as error:
-                if self._stopping.is_set():
+                if self.stopping.is_set():
                     return None
                 cause = error
-                self._log(f"Triton did not start (attempt {start} of {MOST_FAILED_STARTS}): {cause}")
+                self.report(f"Triton did not start (attempt {start} of {MOST_FAILED_STARTS}): {cause}")
                 if start < MOST_FAILED_STARTS:
-                    self._stopping.wait(_PAUSE_SECONDS * 2 ** (start - 1))
+                    self.stopping.wait(_PAUSE_SECONDS * 2 ** (start - 1))
             else:
-                self._log("Triton is ready again, on the same ports")
+                self.report("Triton is ready again, on the same ports")
                 return triton
         raise BoxsieveError(f"Triton {ending(status)}, and {MOST_FAILED_STARTS} starts in a row failed: {cause}")
 
-    def _log(self, event: str) -> None:
+    def report(self, event: str) -> None:
         logging.getLogger(__name__).warning(event)
         with self._launch.log_file.open("a") as log:
             print(event, file=log)

@@ -33,10 +33,15 @@ class TritonCommand(NamedTuple):
 
 
 class TritonProcess(subprocess.Popen[bytes]):
-    """It lives no longer than the thread that made it. A log that is shown is kept only while `is_loading`."""
+    """It lives no longer than the thread that made it.
+
+    A log that is shown is kept only while `is_loading` or `is_switching`. `spared` are the processes of models on
+    trial, whose end is no reason to start it again.
+    """
 
     def __init__(self, launch: TritonCommand) -> None:
         self._launch, self.is_loading, self._is_cleaned_up = launch, True, False
+        self.is_switching, self.spared = False, set[int]()
         with launch.log_file.open("ab") as log:
             self._log_start = log.tell()
             super().__init__(
@@ -52,10 +57,13 @@ class TritonProcess(subprocess.Popen[bytes]):
         self._relay = threading.Thread(target=self._show_log, name="boxsieve-log", daemon=True)
         self._relay.start()
 
-    def log(self) -> str:
-        """Return the log of this run alone."""
+    def log_end(self) -> int:
+        return self._launch.log_file.stat().st_size
+
+    def log(self, start: int = 0) -> str:
+        """Return the log of this run alone, or what has been added to it since `start` was its end."""
         with self._launch.log_file.open("rb") as log:
-            log.seek(self._log_start)
+            log.seek(start or self._log_start)
             return log.read().decode(errors="replace")
 
     def clean_up(self) -> None:
@@ -79,7 +87,7 @@ class TritonProcess(subprocess.Popen[bytes]):
         with self.stdout, self._launch.log_file.open("ab", buffering=0) as log:
             while text := self.stdout.read(1 << 16):
                 with contextlib.suppress(OSError):  # Triton would block if a closed terminal ended this thread
-                    if self.is_loading:
+                    if self.is_loading or self.is_switching:
                         log.write(text)
                     while text:
                         text = text[os.write(2, text) :]
