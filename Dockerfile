@@ -11,7 +11,7 @@ FROM python:3.12-slim AS exporter
 RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch torchvision
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --no-cache-dir "$(ls /wheel/*.whl)[export]" scikit-image
-COPY deploy/perf_input.py /usr/local/bin/
+COPY deploy/perf_input.py deploy/export_once.sh /usr/local/bin/
 RUN useradd --uid 1000 --user-group triton-server && install --directory --owner=1000 --group=1000 /models /cache
 ENV HOME=/cache BOXSIEVE_CACHE_DIR=/cache/boxsieve
 USER 1000:1000

@@ -1,4 +1,5 @@
 # Replicas of Triton with one GPU each, reachable inside the cluster by pods that are labelled as clients.
+# To roll out another detector, edit the export's arguments and apply again. `kubectl rollout undo` goes back.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -9,6 +10,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: boxsieve}
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # a rollout needs no spare GPU
+  progressDeadlineSeconds: 3600 # its first replica exports the detector and builds the plans
   template:
     metadata:
       labels: {app.kubernetes.io/name: boxsieve}
@@ -22,6 +24,8 @@ spec:
         runAsNonRoot: true
         runAsUser: 1000
         runAsGroup: 1000
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -29,13 +33,41 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {app.kubernetes.io/name: boxsieve}
+      initContainers:
+        - name: export
+          image: registry.example.com/boxsieve-exporter:0.1.0
+          env: &repository # any change to this template gives a new one, so replicas of the old one are not disturbed
+            - name: ROLLOUT
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['pod-template-hash']"}
+            - {name: REPOSITORY, value: /models/rollouts/$(ROLLOUT)}
+          args: [export_once.sh, $(REPOSITORY), boxsieve, export, detr, --target, tensorrt, --no-build]
+          resources:
+            requests: {cpu: "2", memory: 8Gi}
+          securityContext: &unprivileged
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+        # A plan fits one TensorRT version and one kind of GPU: in a mixed cluster, give the replicas a nodeSelector.
+        - name: plans
+          image: &server registry.example.com/boxsieve:0.1.0
+          env: *repository
+          args: [flock, $(REPOSITORY).lock, $(REPOSITORY)/build_plans.sh]
+          resources:
+            requests: {cpu: "2", memory: 8Gi}
+            limits: {nvidia.com/gpu: 1}
+          securityContext: *unprivileged
+          volumeMounts:
+            - {name: models, mountPath: /models}
       containers:
         - name: triton
-          image: registry.example.com/boxsieve:0.1.0
+          image: *server
+          env: *repository
           args:
             - boxsieve
             - serve
-            - /models/detr
+            - $(REPOSITORY)
             - --host=0.0.0.0
             # A Service balances connections, not requests. Renewing them moves gRPC clients to new
             # replicas, and off one that is about to stop.
@@ -74,7 +106,7 @@ spec:
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: models
-          persistentVolumeClaim: {claimName: boxsieve-models, readOnly: true}
+          persistentVolumeClaim: {claimName: boxsieve-models}
         - name: shared-memory # tensors reach Python models through it; it counts towards the memory limit
           emptyDir: {medium: Memory, sizeLimit: 2Gi}
         - {name: cache, emptyDir: {}}
