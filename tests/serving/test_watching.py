@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import shutil
 import signal
 
+import numpy as np
 import pytest
 from google.protobuf.json_format import MessageToDict
 from tritonclient.utils import InferenceServerException
@@ -18,6 +20,9 @@ from boxsieve.launcher.server import Server
 from boxsieve.repository.revisions import all_revisions
 from tests.deploy.commands import parse
 from tests.detectors.repositories import run
+from tests.released.record import request_for, storable
+from tests.released.test_released import ANSWERS
+from tests.released.test_released import HERE as RELEASED
 from tests.serving.live import Client, metric, processes, wait_for
 from tests.serving.revisions import Load, TinyRevisions, tune_to_one_instance
 
@@ -173,6 +178,18 @@ def test_a_new_detector_is_served_though_triton_crashes_while_it_loads(revisions
         wait_for(lambda: "Revision 1 of late is serving" in server.log())
         with Client(server.grpc_url) as client:
             assert not revisions.wrong_outputs("late", 1, client.ask("late", revisions.requests[1]))
+
+
+def test_a_released_repository_is_watched_and_gives_its_answers(revisions, tmp_path, monkeypatch):
+    name = "ensemble_segment"
+    monkeypatch.setattr(revisions, "repository", shutil.copytree(RELEASED / "f86c81d" / "ensemble", tmp_path / "old"))
+    revisions.kinds[name][1] = "released"
+    with Server([revisions.repository], models=[name], watch=True) as server, Client(server.grpc_url) as client:
+        answer = client.ask(name, request_for(name))
+        np.testing.assert_array_equal(storable(answer["detection_masks"]), ANSWERS[name]["detection_masks"])
+        revisions.export(name, "boxes", "--fuse")
+        wait_for(lambda: f"Revision 2 of {name} " in server.log())
+        assert not revisions.wrong_outputs(name, 0, client.ask(name, revisions.requests[0]))
 
 
 @pytest.mark.parametrize("option", ["--model-control-mode=explicit", "--log-info=false", "--allow-http=0"])

@@ -43,6 +43,8 @@ def with_private_names(models: Mapping[str, ShownModel], slots: Mapping[str, tup
         public = copy.deepcopy(config) if config.ensemble_scheduling.step else _forwarding(config, private_name)
         public.name, config.name = name, private_name
         shown |= {name: ShownModel(files, public), private_name: ShownModel(files, config)}
+        if {each.name for each in config.input} & {each.name for each in config.output}:
+            del shown[name]  # an ensemble cannot tell the two apart, so this one serves only as a step
     return shown
 
 
