@@ -19,8 +19,8 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from boxsieve.launcher.installation import OPERATOR_MODELS
 from boxsieve.launcher.server import Server
-from boxsieve.launcher.shipped import OPERATOR_MODELS
 from tests.serving import traffic
 from tests.serving.live import Client, memory_in_use, processes
 from tests.serving.photo_traffic import PHOTO_MODELS, PhotoTraffic

@@ -3,8 +3,8 @@
 import pytest
 
 from boxsieve.configs.config_text import write_model
+from boxsieve.launcher.installation import OPERATOR_MODELS
 from boxsieve.launcher.server import Server
-from boxsieve.launcher.shipped import OPERATOR_MODELS
 from tests.serving.live import PATIENCE, Client
 
 

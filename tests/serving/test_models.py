@@ -12,8 +12,8 @@ from boxsieve import padded
 from boxsieve.configs.config_text import render
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.stock_models import stock_configs
+from boxsieve.launcher.installation import OPERATOR_MODELS
 from boxsieve.launcher.probes import fetch
-from boxsieve.launcher.shipped import OPERATOR_MODELS
 from boxsieve.photos.limits import PhotoLimits
 from boxsieve.steps.limits import SECONDS, OperatorLimits
 from tests.serving.live import assert_same, metric, wait_for

@@ -7,9 +7,8 @@ import pytest
 
 from boxsieve.configs.config_text import write_model
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.launcher.installation import set_up_triton
+from boxsieve.launcher.installation import BACKEND_ENTRY, set_up_triton
 from boxsieve.launcher.server import Server
-from boxsieve.launcher.shipped import BACKEND_ENTRY
 from boxsieve.tensorrt.script import BUILD_SCRIPT, build_script
 
 TENSOR = {"name": "x", "data_type": "TYPE_FP32", "dims": [1]}

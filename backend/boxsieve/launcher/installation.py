@@ -12,7 +12,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.launcher.shipped import BACKEND_ENTRY
+
+# The files that Triton loads are inside the package in a wheel, and beside it in a checkout.
+_PACKAGE = Path(__file__).resolve().parents[1]
+_ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
+BACKEND_ENTRY = _ROOT / "backend" / "model.py"
+OPERATOR_MODELS = _ROOT / "model_repository"
 
 _RTLD_DI_ORIGIN = 6  # asks dlinfo for the folder that a library was loaded from
 

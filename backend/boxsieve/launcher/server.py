@@ -17,11 +17,10 @@ from boxsieve.core import shared_memory
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.access import check_is_safe_to_expose, closing_arguments, is_on, values_of
 from boxsieve.launcher.cuda_pool import cuda_pool_mb_for
-from boxsieve.launcher.installation import Installation, accepted_options, set_up_triton
+from boxsieve.launcher.installation import OPERATOR_MODELS, Installation, accepted_options, set_up_triton
 from boxsieve.launcher.probes import wait_until_idle
 from boxsieve.launcher.readiness import wait_until_ready
 from boxsieve.launcher.repositories import Repositories, check_python_models, check_scratch, mentions
-from boxsieve.launcher.shipped import OPERATOR_MODELS
 from boxsieve.launcher.snapshot import Snapshot
 from boxsieve.launcher.supervisor import Supervisor
 from boxsieve.launcher.triton_process import TritonCommand, TritonProcess
