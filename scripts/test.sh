@@ -7,7 +7,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source scripts/venv.sh
 ensure_venv test
 # Peers whose own pins would downgrade torch or bring a second OpenCV, so that no extra can name them.
-pip install --quiet --no-deps facenet-pytorch==2.6.0 ultralytics==8.4.190
+pip install --quiet --no-deps facenet-pytorch==2.6.0 ultralytics==8.4.190 rfdetr==1.13.0 \
+  mmcv-lite==2.2.0 mmengine==0.10.7 addict platformdirs termcolor yapf
 # shellcheck source=scripts/system_tools.sh
 source scripts/system_tools.sh
 

@@ -9,7 +9,7 @@ import onnx
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
 from boxsieve.detectors.pipeline import Pipeline
-from boxsieve.detectors.sources import hugging_face, layouts, nms_cut, rt_detr, ultralytics
+from boxsieve.detectors.sources import hugging_face, layouts, mmdeploy, nms_cut, paddle, rf_detr, rt_detr, ultralytics
 from boxsieve.detectors.sources.model_file import read_model
 from boxsieve.detectors.sources.onnx_file import OnnxFile
 from boxsieve.detectors.sources.overlay import overlay
@@ -23,9 +23,12 @@ class Adapter(NamedTuple):
 
 # The first that knows a file reads it.
 ADAPTERS = [
+    Adapter(rf_detr.describe, rf_detr.pipeline),
     Adapter(hugging_face.describe, hugging_face.pipeline),
     Adapter(ultralytics.describe, ultralytics.pipeline),
     Adapter(ultralytics.describe_yolov5),
+    Adapter(paddle.describe, paddle.pipeline),
+    Adapter(mmdeploy.describe),
     Adapter(rt_detr.describe, rt_detr.pipeline),
     Adapter(lambda path, model: Source()),
 ]

@@ -59,13 +59,13 @@ def pipeline(outputs: Outputs) -> Pipeline:
     cause = f"its outputs do not fit {f'--layout {name}' if name else 'any layout'}"
     if len(tables := [repr(original_name(tensor.name)) for tensor in outputs.tables]) > 1:
         cause += f". If {' and '.join(tables)} are several heads, choose one with --use-output"
-    raise outputs.misfit(cause)
+    raise outputs.misfit(f"{cause}. If they are not decoded yet, write their decoding as --head FILE.py")
 
 
-def finished_rows(file: OnnxFile, table: str, origin: str) -> Pipeline:
-    """For a family whose graph gives detections, here as `table` [N,B,6], which it neither suppresses nor clips."""
-    file = replace(file, source=file.source.needing_no_nms(origin).taking(origin, layout="rows"))
-    return pipeline(Outputs(*file.sampled([table]), forms()))._replace(clips_boxes=False)
+def finished_rows(file: OnnxFile, origin: str) -> Pipeline:
+    """For a family whose graph gives detections that need no NMS."""
+    source = file.source.needing_no_nms(origin).taking(origin, layout="rows")
+    return pipeline(outputs_of(replace(file, source=source)))
 
 
 def forms() -> str:

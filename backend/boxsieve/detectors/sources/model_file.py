@@ -1,6 +1,9 @@
 """Reading an ONNX file whole. An export holds the weights of other files itself, so that it can be moved."""
 
 import ast
+import contextlib
+import shlex
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,6 +15,18 @@ from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.graphs import subgraphs
 
 _LARGEST_MODEL = 2**31 - 1  # protobuf's limit
+_CHECKPOINT_ENDINGS = (".pt", ".pth", ".ckpt", ".torchscript")
+_LONGEST_INDEX = 2**24  # bytes of a checkpoint's pickle that are searched
+# By a name that only that toolkit's checkpoints hold. The first that is found counts.
+_EXPORT_COMMANDS = {
+    b"ultralytics.nn": ("Ultralytics", "yolo export model={} format=onnx dynamic=True"),
+    b"models.yolo": ("YOLOv5 and YOLOv7, in their repositories", "python export.py --weights {}"),
+    b"refpoint_embed": ("RF-DETR", "python -c 'import rfdetr, sys; rfdetr.from_checkpoint(sys.argv[1]).export()' {}"),
+    b"roi_heads.mask_predictor": ("Mask R-CNN", "boxsieve export mask_rcnn --weights {} --out DIR"),
+    b"roi_heads.keypoint_predictor": ("Keypoint R-CNN", "boxsieve export keypoint_rcnn --weights {} --out DIR"),
+    b"roi_heads.box_predictor": ("Faster R-CNN", "boxsieve export faster_rcnn --weights {} --out DIR"),
+    b"classification_head.cls_logits": ("RetinaNet", "boxsieve export retinanet --weights {} --out DIR"),
+}
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -22,7 +37,18 @@ def read_model(path: Path) -> onnx.ModelProto:
         _read_linked_weights(model, path)
         return _sorted(model)
     except Exception as error:  # protobuf's errors share no narrower base
-        raise BoxsieveError(f"{path} cannot be read as ONNX: {error}") from error
+        advice = _export_commands(path) if path.suffix.lower() in _CHECKPOINT_ENDINGS else ""
+        raise BoxsieveError(f"{path} cannot be read as ONNX: {error}{advice}") from error
+
+
+def _export_commands(checkpoint: Path) -> str:
+    """Unpickling would run the file's code, so its pickle is only searched."""
+    index = b""
+    with contextlib.suppress(zipfile.BadZipFile, StopIteration), zipfile.ZipFile(checkpoint) as archive:
+        index = archive.open(next(x for x in archive.namelist() if x.endswith("data.pkl"))).read(_LONGEST_INDEX)
+    found = [each for mark, each in _EXPORT_COMMANDS.items() if mark in index][:1] or _EXPORT_COMMANDS.values()
+    lines = [f"  {command.format(shlex.quote(str(checkpoint)))}  # {toolkit}" for toolkit, command in found]
+    return "\n".join(["", "A PyTorch checkpoint is exported by its own toolkit's command:", *lines])
 
 
 def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 
-from boxsieve.detectors.graphs import NodeList, Tensor, dependents, trace_back, with_node
+from boxsieve.detectors.graphs import NodeList, Tensor, dependents, subgraphs, trace_back, with_node
 from boxsieve.detectors.pipeline import (
     DETECTIONS,
     Claims,
@@ -45,6 +45,13 @@ def pipeline_of_any_graph(file: OnnxFile) -> Pipeline:
 
 def pipeline(file: OnnxFile) -> Pipeline:
     node, *others = _nms_nodes(file.graph)
+    if node not in file.graph.node:
+        raise file.error(
+            f"its NMS ({node.op_type}) lies inside an If or a Loop, where it cannot be cut. If it is one of "
+            "torchvision's detectors, export its checkpoint in place of this file:\n"
+            "  boxsieve export faster_rcnn --weights FILE.pth --out DIR  # or mask_rcnn, keypoint_rcnn, retinanet\n"
+            "Export any other again without its NMS."
+        )
     if others or node.op_type not in _NODES:
         raise file.error(
             f"it has its own NMS ({', '.join(each.op_type for each in (node, *others))}), and only one node of "
@@ -53,6 +60,8 @@ def pipeline(file: OnnxFile) -> Pipeline:
         )
     if dependents(file.graph, node.output).isdisjoint(info.name for info in file.graph.output):
         raise file.error(f"it has its own NMS ({node.op_type}), but no output of the graph comes from that node")
+    if file.model.producer_name == "tf2onnx" and file.source.box_format is None:  # NMS works either way round
+        raise file.error("it comes from TensorFlow, whose boxes often have y first: pass --box-format yxyx or xyxy")
     new = _NODES[node.op_type](file, node)
     found = _cut(new, list(node.output))
     return found._replace(claims=_claims(node, new))
@@ -72,7 +81,9 @@ def _claims(node: onnx.NodeProto, new: Replacement) -> Claims:
 
 
 def _nms_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    return [node for node in graph.node if "NMS" in node.op_type or node.op_type == "NonMaxSuppression"]
+    """Those in branches come first."""
+    inner = [each for node in graph.node for branch in subgraphs(node) for each in _nms_nodes(branch)]
+    return [*inner, *(node for node in graph.node if "NMS" in node.op_type or node.op_type == "NonMaxSuppression")]
 
 
 def _cut(new: Replacement, node_outputs: list[str]) -> Pipeline:

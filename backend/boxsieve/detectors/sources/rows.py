@@ -3,14 +3,40 @@
 import functools
 
 import numpy as np
+import onnx
 
 from boxsieve.core.class_names import check_ids_are_places
 from boxsieve.detectors.graphs import NodeList
 from boxsieve.detectors.sources.head import HEAD_FLAGS, NEVER, Head, HeadLayout, Outputs, with_opset
+from boxsieve.detectors.sources.onnx_file import OnnxFile, original_name
 
 _SCORE, _CLASS = 4, 5
 _DEFAULTS = {"default_score_threshold": 0.25, "iou_threshold": 0.45, "max_output_size": 300}  # as for a YOLO head
 _SWAPPED_AXES = (1, 0, 3, 2)
+_COLUMNS = ("boxes", "scores", "labels")
+OPSET = 11  # of the nodes that are added
+
+
+def has_columns_apart(file: OnnxFile) -> bool:
+    return set(file.source.use_output or (original_name(info.name) for info in file.graph.output)) == set(_COLUMNS)
+
+
+def with_table(file: OnnxFile, nodes: NodeList, table: str) -> OnnxFile:
+    """Return the file with these nodes, and with `table` as its one output."""
+    file = file.followed_by(nodes).taking("", use_output=None)
+    file.graph.ClearField("output")
+    file.graph.output.append(onnx.ValueInfoProto(name=table))
+    return file
+
+
+def _prepare(file: OnnxFile) -> OnnxFile:
+    file, nodes = with_opset(file, OPSET), NodeList("joined")
+    outputs = {original_name(info.name): info.name for info in file.graph.output}
+    if not (has_columns_apart(file) and outputs.keys() >= set(_COLUMNS)):
+        return file
+    values = [nodes.cast(outputs[name], np.float32) for name in _COLUMNS]
+    columns = [nodes.add("Reshape", each, nodes.integers([0, 0, -1])) for each in values]
+    return with_table(file, nodes, nodes.add("Concat", *columns, axis=2))
 
 
 def _fits(outputs: Outputs) -> bool:
@@ -71,5 +97,8 @@ def add_row_numbers(nodes: NodeList, table: str) -> None:
 
 
 ROWS = HeadLayout(
-    "one output [N,B,6]   corners, score and class", _fits, _read, prepare=lambda file: with_opset(file, 11)
+    "one output [N,B,6] of corners, score and class, or the three outputs boxes, scores and labels",
+    _fits,
+    _read,
+    prepare=_prepare,
 )

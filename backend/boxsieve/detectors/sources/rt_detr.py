@@ -5,17 +5,14 @@ They share `orig_target_sizes` and Pillow's filter, and differ in their pixels' 
 
 from pathlib import Path
 
-import numpy as np
 import onnx
 
-from boxsieve.detectors.graphs import NodeList
 from boxsieve.detectors.pipeline import Pipeline
-from boxsieve.detectors.sources import layouts, nms_cut
-from boxsieve.detectors.sources.onnx_file import OnnxFile, original_name
+from boxsieve.detectors.sources import layouts, nms_cut, rows
+from boxsieve.detectors.sources.onnx_file import OnnxFile
 from boxsieve.detectors.sources.source import Source
 
 _FAMILY = "the RT-DETR family"
-_COLUMNS = ("boxes", "scores", "labels")
 
 
 def describe(path: Path, model: onnx.ModelProto) -> Source | None:
@@ -24,10 +21,6 @@ def describe(path: Path, model: onnx.ModelProto) -> Source | None:
 
 
 def pipeline(file: OnnxFile) -> Pipeline:
-    outputs = {original_name(info.name): info.name for info in file.graph.output}
-    if outputs.keys() != set(_COLUMNS) or file.source.head or nms_cut.has_nms(file.graph):
+    if not rows.has_columns_apart(file) or file.source.head or nms_cut.has_nms(file.graph):
         return nms_cut.pipeline_of_any_graph(file)
-    nodes = NodeList("rt_detr")
-    values = [nodes.cast(outputs[name], np.float32) for name in _COLUMNS]
-    table = nodes.add("Concat", *(nodes.add("Reshape", x, nodes.integers([0, 0, -1])) for x in values), axis=2)
-    return layouts.finished_rows(file.followed_by(nodes), table, _FAMILY)
+    return layouts.finished_rows(file, _FAMILY)._replace(clips_boxes=False)

@@ -10,6 +10,7 @@ from boxsieve.detectors.sources.head import HEAD_FLAGS, Head, HeadLayout, Output
 from boxsieve.detectors.sources.onnx_file import original_name
 
 _ANCHORS_PER_CELL = 3  # in YOLOv3 to v7, which have objectness
+_BIN_COUNTS = (8, 11, 16, 17)  # of NanoDet, PicoDet, GFL and their kin
 _FIRST_CLASS = 5  # after the box and the objectness
 
 
@@ -56,6 +57,11 @@ def _read(outputs: Outputs) -> Head:
     classes = outputs.stated_classes()
     if classes is None:
         raise outputs.misfit("classes cannot be told from other channels: give --class-names or --num-classes")
+    if _has_bins(outputs, table, classes):
+        raise outputs.misfit(
+            "its rows look like class scores and a distribution for each side of a box, as NanoDet's are: "
+            "write their decoding as --head FILE.py"
+        )
     others = tuple(tensor for tensor in outputs.tensors if tensor != table)
     reading = _reading(outputs, table, classes, others)
     if (score_format := outputs.source.score_format) not in (None, "probabilities"):
@@ -75,6 +81,15 @@ def _read(outputs: Outputs) -> Head:
     has_one_recipe = not (reading.objectness or reading.transposed or outputs.file.further_inputs)
     head = Head(nodes, "yolo_nms", ["prediction"], keywords, classes, has_extras=has_extras, others=others)
     return head._replace(preset="yolo" if has_one_recipe else None)
+
+
+def _has_bins(outputs: Outputs, table: Tensor, classes: int) -> bool:
+    """Where a box should be, such a head has probabilities."""
+    bins, rest = divmod(table.dims[1] - classes, 4)
+    if rest or bins not in _BIN_COUNTS or outputs.source.box_units or outputs.source.keypoint_shape:
+        return False
+    first = outputs.samples[table.name][..., : min(classes, 4)]
+    return bool(first.min() >= 0 and first.max() <= 1)
 
 
 def _multiplies_one_class(outputs: Outputs) -> bool:
