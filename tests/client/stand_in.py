@@ -53,6 +53,7 @@ class StandIn(service_pb2_grpc.GRPCInferenceServiceServicer):
         self.before_answer, self.finds = lambda context: None, find_painted
         self.before_config = lambda context: None
         self.received, self.requests = [], []
+        self.others = {}  # further outputs, by name: their dims, and a function of the photo's rows
 
     def __enter__(self):
         self._server = grpc.server(ThreadPoolExecutor(64), options=[("grpc.max_receive_message_length", -1)])
@@ -69,6 +70,7 @@ class StandIn(service_pb2_grpc.GRPCInferenceServiceServicer):
         if request.name != MODEL:
             context.abort(grpc.StatusCode.NOT_FOUND, f"Request for unknown model: '{request.name}' is not found")
         outputs = [{"name": f"detection_{name}", "dims": DIMS[name]} for name in self._outputs()]
+        outputs += [{"name": name, "dims": dims} for name, (dims, _) in self._others().items()]
         config = model_config_pb2.ModelConfig(
             name=MODEL,
             max_batch_size=4,
@@ -89,12 +91,21 @@ class StandIn(service_pb2_grpc.GRPCInferenceServiceServicer):
             values = np.array([row[name] for row in rows], {"classes": np.int32, "masks": object}.get(name, np.float32))
             outputs[f"detection_{name}"] = np.zeros((1, len(rows) + 1, *DIMS[name][1:]), values.dtype)  # with padding
             outputs[f"detection_{name}"][0, :-1] = values.reshape(-1, *DIMS[name][1:])
+        outputs |= {name: np.asarray(values(rows))[None] for name, (_, values) in self._others().items()}
+        for each in request.outputs:
+            if each.name not in outputs:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"unexpected inference output '{each.name}' for model")
+        outputs = {each.name: outputs[each.name] for each in request.outputs} or outputs
         response = service_pb2.ModelInferResponse()
         for name, array in outputs.items():
             response.outputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
             is_text = array.dtype == object
             response.raw_output_contents.append(serialize_byte_tensor(array).item() if is_text else array.tobytes())
         return response
+
+    def _others(self):
+        revision = self.parameters.get("revision")
+        return self.others | ({"revision": ([1], lambda rows: np.int32([revision]))} if revision else {})
 
     def _outputs(self):
         return ["boxes", "scores", "classes", *self.further]

@@ -7,8 +7,9 @@ import grpc
 import pytest
 
 from boxsieve.cli.main import main
-from boxsieve.client import AsyncClient, Client
+from boxsieve.client import AsyncClient, Client, connection, session
 from tests.client.stand_in import MODEL
+from tests.serving.live import PATIENCE, wait_for
 
 HEADERS = {"Authorization": "secret"}
 FAR = ["192.0.2.1:8001", "[2001:db8::1]:1", "localhost.example:1", "127.0.0.1.example", "ipv4:127.0.0.1:1,192.0.2.1:1"]
@@ -61,3 +62,15 @@ def test_a_call_to_loopback_goes_through_no_proxy(stand_in, monkeypatch):
 
         with Client(stand_in.url, headers=HEADERS) as client:
             assert client.describe(MODEL).name == MODEL
+
+
+def test_a_connection_that_a_balancer_may_have_forgotten_is_not_used_again(client, stand_in, monkeypatch):
+    monkeypatch.setattr(session, "_FRESH_SECONDS", 0)
+    peers = set()
+    stand_in.before_config = lambda context: peers.add(context.peer())
+
+    for idle_seconds, connections in ((PATIENCE, 1), (PATIENCE, 1), (0, 2), (0, 3), (PATIENCE, 3)):
+        monkeypatch.setattr(connection, "_IDLE_SECONDS", idle_seconds)
+        wait_for(lambda: not client._client._session.connection._calls)
+        client.describe(MODEL)
+        assert len(peers) == connections

@@ -48,7 +48,13 @@ def test_json_has_the_documented_form(detect, photo_file):
     status, (line,), err = detect(photo_file, "--json")
 
     assert (status, err) == (0, "")
-    assert line == {"image": str(photo_file), "width": 150, "height": 100, "detections": line["detections"]}
+    assert line == {
+        "image": str(photo_file),
+        "width": 150,
+        "height": 100,
+        "revision": 1,
+        "detections": line["detections"],
+    }
     assert line["detections"]
     for each in line["detections"]:
         assert list(each) == ["label", "class_id", "score", "box"]

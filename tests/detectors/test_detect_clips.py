@@ -57,7 +57,7 @@ def test_each_frame_has_its_own_line_in_order_and_is_drawn(tile, detect, server,
         singly = [client.detect("yolo", each, tile=tile) for each in frames]
     assert len({each.boxes.tobytes() for each in singly}) == len(lines) == len(drawn) == 30
     for number, (line, found, frame, shown) in enumerate(zip(lines, singly, frames, drawn, strict=True)):
-        assert list(line) == ["image", "frame", "time", "width", "height", "detections"]
+        assert list(line) == ["image", "frame", "time", "width", "height", "revision", "detections"]
         assert list(line.values())[:5] == [str(clip), number, number / 25, 192, 128]
         np.testing.assert_allclose([each["box"] for each in line["detections"]], found.boxes, atol=1e-2)
         assert distance(shown, found.draw(frame)) < distance(shown, frame)

@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import enum
+import functools
 import ipaddress
 import os
 import re
-from collections.abc import Mapping
+import threading
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +25,12 @@ _CHANNEL_OPTIONS = {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,  # else a server that is back goes unnoticed for up to two minutes
     "grpc.use_local_subchannel_pool": 1,  # else a new client inherits another's failed connection
-    # A balancer drops an idle connection without a word, usually after a minute or more. So close it before that.
-    "grpc.client_idle_timeout_ms": 25_000,
     "grpc.keepalive_time_ms": 310_000,  # Triton hangs up on pings that are under 300 s apart, or come between calls
     "grpc.keepalive_timeout_ms": 20_000,  # on Linux, also for any sent bytes that are not acknowledged
 }
+# A balancer drops an idle connection without a word, usually after a minute or more, and Triton allows no ping on one.
+# gRPC's own idle timeout ends only a channel's first connection.
+_IDLE_SECONDS = 50
 _CLOSING_SECONDS = 3  # for calls that nobody waits for any more
 
 
@@ -44,6 +48,7 @@ class Cause(enum.Enum):
     AWAY = enum.auto()  # no connection, or a server that is starting or stopping
     SILENT = enum.auto()  # no answer in time
     NO_MODEL = enum.auto()
+    CHANGED = enum.auto()  # the model is no longer the one that the request was written for
     DENIED = enum.auto()
     FAILED = enum.auto()  # this request, for a reason of its own
 
@@ -52,6 +57,7 @@ class Cause(enum.Enum):
 _CAUSES_BY_WORDS = {
     "Exceeds maximum queue size|timeout expired": Cause.BUSY,
     "Request for unknown model|(?i:invalid model name)": Cause.NO_MODEL,
+    "unexpected inference output": Cause.CHANGED,
     "Stub process .* is not healthy": Cause.AWAY,  # a model's process has died, and a restart follows
 }
 _CAUSES_BY_STATUS = {
@@ -87,18 +93,13 @@ class Connection:
                 "or say that the network is trusted, with --trusted-network or trusted_network=True",
             )
         self._calls: set[grpc.Future] = set()
-        self._channel = _open_channel(url, Tls() if tls is True else tls or None)
+        self._open = _channel_opener(url, Tls() if tls is True else tls or None)
+        self._channel, self._used_at, self._lock = self._open(), time.time(), threading.Lock()
 
     async def call(self, method: str, request: Any, seconds: float) -> Any:
         """`request` is a message or its bytes. Raises `CallError`."""
-        self._check_is_open()
-        parse = getattr(service_pb2, f"{method}Response").FromString
-        grpc_seconds = None if method == "ModelInfer" else seconds
-        call = self._channel.unary_unary(_SERVICE + method, response_deserializer=parse).future(
-            request if isinstance(request, bytes) else request.SerializeToString(), grpc_seconds, self._headers
-        )
-        self._calls.add(call)  # gRPC cancels a call that nobody holds
-        call.add_done_callback(self._calls.discard)
+        encoded = request if isinstance(request, bytes) else request.SerializeToString()
+        call = self._start(method, encoded, None if method == "ModelInfer" else seconds)
         try:
             await asyncio.wait_for(_ended(call), seconds)
         except TimeoutError:
@@ -111,7 +112,8 @@ class Connection:
         return call.result()
 
     async def close(self) -> None:
-        self._is_closed = True
+        with self._lock:
+            self._is_closed = True
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSING_SECONDS):
@@ -119,6 +121,23 @@ class Connection:
                         await _ended(call)
         finally:
             self._channel.close()
+
+    def _start(self, method: str, request: bytes, seconds: float | None) -> grpc.Future:
+        parse = getattr(service_pb2, f"{method}Response").FromString
+        with self._lock:
+            self._check_is_open()
+            if not self._calls and time.time() > self._used_at + _IDLE_SECONDS:
+                self._channel.close()
+                self._channel = self._open()
+            send = self._channel.unary_unary(_SERVICE + method, response_deserializer=parse)
+            call = send.future(request, seconds, self._headers)
+            self._calls.add(call)  # gRPC cancels a call that nobody holds
+        call.add_done_callback(self._note_end)
+        return call
+
+    def _note_end(self, call: grpc.Future) -> None:
+        self._used_at = time.time()  # unlike the monotonic clock, it runs while a laptop sleeps
+        self._calls.discard(call)
 
     def _check_is_open(self) -> None:
         if self._is_closed:
@@ -167,18 +186,18 @@ def _checked_header(name: str, value: str) -> tuple[str, str]:
     return name.lower(), value
 
 
-def _open_channel(url: str, tls: Tls | None) -> grpc.Channel:
+def _channel_opener(url: str, tls: Tls | None) -> Callable[[], grpc.Channel]:
     options: list[tuple[str, Any]] = list(_CHANNEL_OPTIONS.items())
     if _is_loopback(url):  # else the environment's http_proxy would get photos and headers
         options.append(("grpc.enable_http_proxy", 0))
     if tls is None:
-        return grpc.insecure_channel(url, options)
+        return functools.partial(grpc.insecure_channel, url, options)
     if (tls.certificate is None) != (tls.key is None):
         raise BadValueError("tls", "expected a certificate and its key together, got only one")
     if tls.server_name is not None:
         options.append(("grpc.ssl_target_name_override", tls.server_name))
     credentials = grpc.ssl_channel_credentials(*map(_read_pem, (tls.ca, tls.key, tls.certificate)))
-    return grpc.secure_channel(url, credentials, options)
+    return functools.partial(grpc.secure_channel, url, credentials, options)
 
 
 def _read_pem(path: str | os.PathLike[str] | None) -> bytes | None:

@@ -1,6 +1,7 @@
 """What a server's config says about a model that detects in photos."""
 
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tritonclient.grpc import model_config_pb2, service_pb2
@@ -9,11 +10,14 @@ from boxsieve.client.connection import CallError, Cause, Connection
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.photos.limits import PhotoLimits
 
-INPUT = "image"
+INPUT, REVISION = "image", "revision"
+ROWS_PREFIX = "detection_"
 _OUTPUTS = ("num_detections", "detection_boxes", "detection_scores", "detection_classes")
 # How many axes a detection has in each, and the last sizes.
 # A graph's own outputs pass through, and may have these names too.
 _WHERE_GIVEN = {"detection_keypoints": (2, [3]), "detection_corners": (2, [4, 2]), "detection_masks": (0, [])}
+_EXTRAS = "detection_extras"
+_MOST_READS = 4  # of a config that changes meanwhile, or that comes from any of a balancer's servers
 _FEWEST_IN_FLIGHT = 4  # even with a batch of one, an ensemble's steps work on different photos at once
 _MOST_IN_FLIGHT = 32  # within the queue of an exported network
 
@@ -22,25 +26,36 @@ class NoModelError(BoxsieveError):
     pass
 
 
+class Classifier(NamedTuple):
+    """An attached network with class names."""
+
+    name: str
+    labels: tuple[str, ...]
+    for_classes: tuple[int, ...] | None  # the detector's, on which it runs
+
+
 class Description(NamedTuple):
     name: str
     labels: tuple[str, ...]  # by class id, and empty if the model has none
-    outputs: tuple[str, ...]  # those that a client asks for
+    outputs: tuple[str, ...]  # those that a client hands over
     max_batch_size: int
     limits: PhotoLimits
     max_detections: int | None = None  # in one answer, where the config says so
+    revision: int | None = 1  # None for a user's ensemble that passes on the revision of a model within it
+    attributes: tuple[str, ...] = ()  # each X whose output detection_X has a row for each detection
+    classifiers: tuple[Classifier, ...] = ()
 
     @property
     def has_keypoints(self) -> bool:
-        return "detection_keypoints" in self.outputs
+        return self._has("keypoints")
 
     @property
     def has_corners(self) -> bool:
-        return "detection_corners" in self.outputs
+        return self._has("corners")
 
     @property
     def has_masks(self) -> bool:
-        return "detection_masks" in self.outputs
+        return self._has("masks")
 
     @property
     def in_flight(self) -> int:
@@ -50,17 +65,48 @@ class Description(NamedTuple):
     def label(self, class_id: int) -> str:
         return self.labels[class_id] if 0 <= class_id < len(self.labels) else str(class_id)
 
+    def fits(self, revision: int | None) -> bool:
+        """Whether an answer that has this revision, or none, comes from the model described here."""
+        if REVISION not in self.outputs or revision is None:
+            return REVISION not in self.outputs and revision is None
+        return self.revision in (None, revision)
 
-async def read_description(connection: Connection, model: str, seconds: float) -> Description:
-    config = await _config_of(connection, model, seconds)
-    if not _takes_photos(config):
-        suitable = ", ".join(await _photo_models(connection, seconds)) or "none, so write one with boxsieve export"
-        raise NoModelError(f"{connection.url} has no model {model!r} that detects in photos: it has {suitable}")
-    readers = [step.model_name for step in config.ensemble_scheduling.step if INPUT in step.input_map.values()]
-    reader = await _config_of(connection, readers[0], seconds) if readers else config
+    def _has(self, name: str) -> bool:
+        return ROWS_PREFIX + name in self.outputs and name not in self.attributes
+
+
+async def read_description(connection: Connection, model: str, seconds: float, revision: int | None) -> Description:
+    """With `revision`, look for that one, and return another if it is gone."""
+    for reads_left in reversed(range(_MOST_READS)):
+        config = await _config_of(connection, model, seconds)
+        if not _takes_photos(config):
+            suitable = ", ".join(await _photo_models(connection, seconds)) or "none, so write one with boxsieve export"
+            raise NoModelError(f"{connection.url} has no model {model!r} that detects in photos: it has {suitable}")
+        if reads_left and revision not in (None, _revision(config)):
+            continue
+        reader = await _photo_reader(connection, config, seconds)
+        if reader is config or await _config_of(connection, model, seconds) == config:  # so both are of one revision
+            break
     rows = next(each.dims[-1] for each in config.output if each.name == "detection_scores")
-    batch_size = max(config.max_batch_size, 1)
-    return Description(model, _labels(config), _outputs(config), batch_size, _limits(reader), max(rows, 0) or None)
+    outputs, attributes = _outputs(config)
+    return Description(
+        model,
+        _parameter(config, "class_names", lambda names: tuple(map(str, names))) or (),
+        outputs,
+        max(config.max_batch_size, 1),
+        _limits(reader),
+        max(rows, 0) or None,
+        _revision(config),
+        attributes,
+        _parameter(config, "attached", _classifiers) or (),
+    )
+
+
+async def _photo_reader(connection: Connection, config: Any, seconds: float) -> Any:
+    """Return the config of the step that decodes the photo, which may lie in an ensemble within the ensemble."""
+    while steps := [step for step in config.ensemble_scheduling.step if INPUT in step.input_map.values()]:
+        config = await _config_of(connection, steps[0].model_name, seconds)
+    return config
 
 
 async def _config_of(connection: Connection, model: str, seconds: float) -> Any:
@@ -75,7 +121,8 @@ async def _config_of(connection: Connection, model: str, seconds: float) -> Any:
 
 async def _photo_models(connection: Connection, seconds: float) -> list[str]:
     index = await connection.call("RepositoryIndex", service_pb2.RepositoryIndexRequest(ready=True), seconds)
-    names = sorted({model.name for model in index.models})
+    # A name with "@" is a revision's own, behind the public one.
+    names = sorted({model.name for model in index.models if "@" not in model.name})
     return [name for name in names if _takes_photos(await _config_of(connection, name, seconds))]
 
 
@@ -83,21 +130,47 @@ def _takes_photos(config: Any) -> bool:
     return [each.name for each in config.input] == [INPUT] and {each.name for each in config.output} >= set(_OUTPUTS)
 
 
-def _labels(config: Any) -> tuple[str, ...]:
+def _parameter(config: Any, name: str, read: Callable[[Any], Any]) -> Any:
+    """Return None for one that is absent. Each holds JSON."""
+    if name not in config.parameters or not (text := config.parameters[name].string_value):
+        return None
     try:
-        return tuple(map(str, json.loads(config.parameters["class_names"].string_value or "[]")))
-    except (ValueError, TypeError) as error:
-        raise BoxsieveError(f"{config.name}'s parameter class_names is not a JSON list: {error}") from error
+        return read(json.loads(text))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise BoxsieveError(f"{config.name}'s parameter {name} is not JSON as export writes it: {error}") from error
 
 
-def _outputs(config: Any) -> tuple[str, ...]:
+def _revision(config: Any) -> int | None:
+    """A model from before there were revisions counts as the first."""
+    return _parameter(config, REVISION, int) or (None if any(each.name == REVISION for each in config.output) else 1)
+
+
+def _classifiers(attached: dict[str, Any]) -> tuple[Classifier, ...]:
+    return tuple(
+        Classifier(name, tuple(map(str, labels)), tuple(map(int, each.get("for_classes") or ())) or None)
+        for name, each in attached.items()
+        if (labels := each.get("class_names"))
+    )
+
+
+def _outputs(config: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the outputs to hand over, and the attributes among them.
+
+    Left out is only what the server has already made into keypoints, corners or masks, and NMS's own indices.
+    """
     dims = {each.name: list(each.dims) for each in config.output}
-    rows = dims["detection_scores"]
-    return _OUTPUTS + tuple(
+    rows, extras = dims["detection_scores"], dims.get(_EXTRAS, [])
+    per_row = [name for name, given in dims.items() if name.startswith(ROWS_PREFIX) and given[:1] in (rows, [-1])]
+    finished = [
         name
         for name, (axes, last) in _WHERE_GIVEN.items()
-        if len(given := dims.get(name, [])) == 1 + axes and given[:1] + given[len(given) - len(last) :] == rows + last
-    )
+        if name in per_row and len(dims[name]) == 1 + axes and dims[name][1 + axes - len(last) :] == last
+    ]
+    left_out = {"detection_indices", _EXTRAS} if finished else {"detection_indices"}
+    if "detection_masks" in finished:  # the prototypes keep their graph's name for them
+        left_out |= {name for name in dims.keys() - per_row if len(dims[name]) == 3 and dims[name][:1] == extras[1:]}
+    attributes = (name.removeprefix(ROWS_PREFIX) for name in per_row if name not in (*_OUTPUTS, *finished, *left_out))
+    return tuple(name for name in dims if name not in left_out), tuple(attributes)
 
 
 def _limits(config: Any) -> PhotoLimits:

@@ -2,12 +2,15 @@
 
 import colorsys
 import functools
+import importlib.util
 import io
+import logging
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from anyascii import anyascii
 from PIL import Image, ImageDraw, ImageFont, features
 
 from boxsieve.core.errors import import_extra
@@ -22,6 +25,14 @@ _TRIAL_SIZE = 24
 _RIGHT_TO_LEFT = ("R", "AL")
 
 
+class Classification(NamedTuple):
+    """An attached classifier's best class for an object."""
+
+    label: str
+    class_id: int
+    score: float  # as the network gave it: a probability only if it ends in a softmax or a sigmoid
+
+
 class Detection(NamedTuple):
     """One object, in plain values."""
 
@@ -32,6 +43,8 @@ class Detection(NamedTuple):
     keypoints: list[list[float]] | None = None  # x, y, confidence
     corners: list[list[float]] | None = None  # x, y of an oriented box
     mask: bytes | None = None  # COCO's compressed run lengths, at the photo's size
+    attributes: dict[str, Any] | None = None  # its row of each further output, such as an attached network's
+    classified: dict[str, Classification] | None = None  # by each attached classifier that ran on it
 
 
 def draw_detections(photo: Image.Image, detections: Sequence[Detection]) -> None:
@@ -46,7 +59,7 @@ def draw_detections(photo: Image.Image, detections: Sequence[Detection]) -> None
     for detection in reversed(detections):
         _draw_outline(pen, detection, max(text_size // 7, 2))
     for detection in reversed(detections):
-        text, font = lettering(" ".join(f"{detection.label} {detection.score:.2f}".split()), text_size)
+        text, font = lettering(_caption(detection), text_size)
         width, height = pen.textlength(text, font) + 2 * margin, text_size + 2 * margin
         left, top, _, _ = _ordered(detection.box)
         left, top = max(min(left, photo.width - width), 0), max(top - height, 0)
@@ -65,6 +78,11 @@ def check_fonts(labels: Iterable[str]) -> None:
     """Name a missing extra before any work, and not when the first such object is found."""
     if label := next((each for each in labels if not each.isascii()), None):
         lettering(label, _TRIAL_SIZE)
+
+
+def _caption(detection: Detection) -> str:
+    parts = (f"{each.label} {each.score:.2f}" for each in (detection, *(detection.classified or {}).values()))
+    return " ".join(", ".join(parts).split())
 
 
 def _draw_outline(pen: ImageDraw.ImageDraw, detection: Detection, width: int) -> None:
@@ -93,10 +111,22 @@ def lettering(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
     if text.isascii():
         return text, _font("ascii", size)
     text = unicodedata.normalize("NFC", text)
+    if not _has_fonts():
+        return anyascii(text), _font("ascii", size)
     family = min(("alphabets", "cjk"), key=lambda family: sum(not _has(family, each) for each in text))
-    spell = import_extra("anyascii", "fonts").anyascii
-    letters = (each if _has(family, each) else spell(each) for each in text)
+    letters = (each if _has(family, each) else anyascii(each) for each in text)
     return "".join(letters), _font(family, size)
+
+
+@functools.cache
+def _has_fonts() -> bool:
+    """Packages bring them, since a server's system often has none."""
+    if all(map(importlib.util.find_spec, ("pymupdf_fonts", "noto_cjk_sans_jp_regular"))):
+        return True
+    logging.getLogger("boxsieve.client").warning(
+        "Labels are spelt in ASCII: for their own letters, add boxsieve's 'fonts' extra"
+    )
+    return False
 
 
 @functools.lru_cache(maxsize=4096)

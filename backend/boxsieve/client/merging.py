@@ -78,12 +78,15 @@ def _in_photo(found: Detections, view: Crop, size: tuple[int, int]) -> Detection
 
 
 def _joined(parts: Sequence[Detections]) -> Detections:
+    """What has no row for each detection is that of the first view, the whole photo."""
     arrays = ("boxes", "scores", "class_ids", "keypoints", "corners")
     first, joined = parts[0], dict[str, Any]()
     for name in (*arrays, "labels", "run_lengths"):
         if getattr(first, name) is not None:
             values = [getattr(part, name) for part in parts]
             joined[name] = np.concatenate(values) if name in arrays else [row for rows in values for row in rows]
+    shared = [name for name in first.attributes if all(name in part.attributes for part in parts)]
+    joined["attributes"] = {name: np.concatenate([part.attributes[name] for part in parts]) for name in shared}
     return replace(first, **joined)
 
 

@@ -59,11 +59,11 @@ class Retries:
     def _may_pass(self, error: CallError) -> bool:
         if error.cause in (Cause.AWAY, Cause.SILENT):  # an address that has never answered is more likely wrong
             return self._connection.has_answered or self._waits_for_start
-        return error.cause in (Cause.BUSY, Cause.NO_MODEL)
+        return error.cause in (Cause.BUSY, Cause.NO_MODEL, Cause.CHANGED)
 
     def _log_retry(self, error: CallError, photo: str | None) -> None:
         _log.debug("%s: trying again (%s)", photo or self._connection.url, error)
-        if error.cause is not Cause.BUSY and self._connection.has_answered and not self._is_away:
+        if error.cause not in (Cause.BUSY, Cause.CHANGED) and self._connection.has_answered and not self._is_away:
             self._is_away = True
             _log.warning("%s is away: trying again for up to %g s (%s)", self._connection.url, self._deadline, error)
 
@@ -79,6 +79,8 @@ class Retries:
             return BoxsieveError(f"{start}{url} did not come back within {within} ({error})")
         if error.cause is Cause.NO_MODEL:
             return BoxsieveError(f"{start}the model did not come back within {within} ({error})")
+        if error.cause is Cause.CHANGED:
+            return BoxsieveError(f"{start}for {within}, no answer fitted the model's config ({error})")
         if error.cause is Cause.BUSY:
             return TimeoutError(f"{start}{url} was still too busy after {within} ({error})")
         if error.cause is Cause.SILENT:
