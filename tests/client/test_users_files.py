@@ -5,14 +5,14 @@ import json
 import os
 import resource
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from boxsieve.client import drawing
-from tests.client.stand_in import save_painted
+from tests.client.stand_in import MODEL, save_painted
 
 
 def contents(folder="."):
@@ -131,6 +131,43 @@ def test_controls_in_names_and_labels_are_spelt_out(command, stand_in):
     assert r"\rbroken.png" in err and r"\x08notes.txt" in err
 
 
+@pytest.fixture
+def data_set(command):
+    save_painted("images/a.png")
+    Path("labels").mkdir()
+    files = {"labels/a.txt": "0 .375 .6667 .25 .3333", "val.txt": "images/a.png", "names.txt": "ant\nbee"}
+    for name, text in (files | {"data.yaml": 'names: [ant, "\\e[2J"]\nval: val.txt'}).items():
+        Path(name).write_text(text)
+    return "eval", "images", "--labels", "data.yaml", "--class-names", "names.txt"
+
+
+@pytest.mark.parametrize("target", ["images/a.png", "labels/a.txt", "val.txt", "names.txt", "data.yaml"])
+def test_saving_results_overwrites_no_input(target, data_set, command):
+    Path("link.json").symlink_to(target)
+    before = contents()
+
+    for path in (target, "link.json"):
+        status, _, err = command(*data_set, "--save", path)
+        assert status == 1 and "--save would overwrite" in err
+
+    assert contents() == before
+
+
+def test_results_are_saved_whole_or_not_at_all(data_set, command):
+    Path("results.json").write_text("earlier")
+    Path("results.json").chmod(0o600)
+    before = contents()
+
+    with room_for(20):
+        status, _, err = command(*data_set, "--save", "results.json")
+
+    assert (status, contents()) == (1, before) and err.endswith("'results.json'\n")
+    status, out, err = command(*data_set, "--save", "results.json")
+    assert json.loads(Path("results.json").read_text())[0]["bbox"] == [20, 30, 20, 20]
+    assert (status, Path("results.json").stat().st_mode & 0o777) == (0, 0o600)
+    assert "\x1b" not in out + err and r"\x1b[2J" in err
+
+
 @pytest.mark.parametrize("words", [["detect", "a.png"], ["eval", ".", "--labels", "."]])
 def test_two_models_are_refused(words, command, capsys):
     with pytest.raises(SystemExit):
@@ -139,18 +176,27 @@ def test_two_models_are_refused(words, command, capsys):
     assert "--model takes one value, got other and shapes" in capsys.readouterr().err
 
 
-def test_a_missing_extra_is_named_before_any_work_and_only_where_it_is_needed(command, stand_in, monkeypatch):
-    for module in ("av", "pymupdf_fonts", "noto_cjk_sans_jp_regular", "anyascii"):
-        monkeypatch.setitem(sys.modules, module, None)
-    drawing._font.cache_clear()
-    drawing._has.cache_clear()
-    save_painted("a.png")
+def test_a_missing_extra_is_named_and_only_where_it_is_needed(stand_in, tmp_path):
+    save_painted(tmp_path / "a.png")
     for name in ("notes.txt", "clip.mp4"):
-        Path(name).write_text("x")
-    stand_in.parameters["class_names"] = '["ant", "кошка"]'
+        (tmp_path / name).write_text("x")
+    stand_in.parameters["class_names"] = '["кошка"]'
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys(["av", "pymupdf_fonts", "noto_cjk_sans_jp_regular", "pycocotools", "pydantic"]))
+from boxsieve.cli.main import main
+from boxsieve.client.drawing import lettering
+for words in "detect a.png a.png --draw .", "detect a.png clip.mp4", "detect notes.txt", "eval . --labels .":
+    print(main([*words.split(), "--model", "{MODEL}", "--url", "{stand_in.url}"]), file=sys.stderr)
+print(lettering("кошка", 20)[0], file=sys.stderr)
+"""
+    lines = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
+    ).stderr.splitlines()
 
-    assert "'fonts' extra" in command("detect", "a.png", "--draw", "out")[2]
-    assert "'video' extra" in command("detect", "a.png", "clip.mp4")[2]
-    assert not stand_in.received
-    assert "not a photo" in command("detect", "notes.txt")[2]
-    assert command("detect", "a.png")[0] == 0
+    assert lines[1::2] == ["0", "1", "1", "1"]
+    for line, words in zip(
+        lines[::2], ["'fonts' extra", "'video' extra", "not a photo", "'evaluation' extra", "koshka"], strict=True
+    ):
+        assert words in line
+    assert len(stand_in.received) == 2

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from boxsieve.core.class_names import names_by_class, read_class_names
+from boxsieve.core.class_names import check_ids_are_places, names_by_class, read_class_names
 from boxsieve.core.errors import BoxsieveError
 from tests.detectors.repositories import AS_YOLO, export
 from tests.detectors.tiny_detectors import save_constant_graph
@@ -61,6 +61,7 @@ FORMS = [
     ("names.txt", "2.0,no\n0.0,Käfer\n1.0,traffic light"),
     ("names.tsv", "id\tname\tgroup\n0\tKäfer\tx\n1\ttraffic light\n2\tno\ty"),
     ("names.csv", 'Käfer;\n"traffic light";\nno;\n;'),
+    *(("names.csv", f"{x}\nKäfer\ntraffic light\nno") for x in ("name", "Class", "class_name", '"Labels",')),
     ("names.txt", "1. Käfer\n2. traffic light\n3. no"),
     ("names.txt", "2: 'no'\n0: 'Käfer'\n1: \"traffic light\""),
 ]
@@ -80,6 +81,8 @@ def test_every_form_gives_the_same_names(name, content, encoding, line_end, tmp_
         ("0", "1", "2"),
         ("20 km/h", "30 mph"),
         ("1 euro", "2 euro"),
+        ("1 dollar", "5 dollars", "10 cents"),
+        ("1 star", "2 stars", "3 stars"),
         ("1 cent", "2 cents", "1 euro"),
         ("0.5 litre", "1.5 litres"),
         ("1.0 kg", "2.0 lb"),
@@ -111,6 +114,11 @@ def test_names_that_look_like_another_form_stay_whole(names, tmp_path):
         ("names.txt", "id name\n0 a\n1 b", "most lines start with a class id, but not 'id name'"),
         ("names.csv", "0,a\n,b\n2,c", r"a class id and a name in each row, got \['', 'b'\]"),
         ("names.csv", "id,group,name\n0,x,a", "a class id and a name in each row"),
+        ("names.txt", "1 penny\n2 pence\n5 pounds", "'5 pounds' may be a class id or part of a name"),
+        ("names.txt", "1 euro\n2 euros\n3 dollars", "may be a class id or part of a name"),
+        ("names.csv", "name,count\nant,120\nbee,7", "ids from 0 or 1"),
+        ("names.csv", "ant,bee,cow", "a class id and a name in each row"),
+        ("names.csv", "1,0\n2,1\n0,2", "either column could hold the class ids"),
         ("names.txt", "0: a\n0: b", "class 0 is named twice"),
     ],
 )
@@ -127,6 +135,24 @@ def test_numbers_beside_whole_ids_are_names(tmp_path):
     (tmp_path / "coins.csv").write_text("0.5,0\n1.0,1\n2.0,2")
 
     assert read_class_names(tmp_path / "coins.csv") == ("0.5", "1.0", "2.0")
+
+
+def test_a_column_whose_first_row_may_be_a_heading_needs_the_number_of_classes(tmp_path):
+    (tmp_path / "names.csv").write_text("Tierart\nAmeise\nBiene")
+    names = read_class_names(tmp_path / "names.csv")
+
+    with pytest.raises(BoxsieveError, match="'Tierart', which may be a heading"):
+        check_ids_are_places(names)
+    with pytest.raises(BoxsieveError, match="lists 3 names, from 'Tierart' to 'Biene', but the model has 2"):
+        names_by_class(names, 2)
+
+
+def test_ids_are_told_from_names_that_are_numbers_or_repeat(tmp_path):
+    (tmp_path / "signs.csv").write_text("30,1\n1,0\n50,2")
+    (tmp_path / "names.txt").write_text("0 crane\n1 cat\n2 crane")
+
+    assert read_class_names(tmp_path / "signs.csv") == ("1", "30", "50")
+    assert read_class_names(tmp_path / "names.txt") == ("crane", "cat", "crane")
 
 
 def test_cocos_categories_name_an_exported_head_by_their_ids(tmp_path):

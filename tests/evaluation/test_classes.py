@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.evaluation import classes
 from boxsieve.evaluation.classes import match_classes
 from boxsieve.evaluation.labels import Annotation, Category, LabelledPhoto, Labels
 
@@ -55,3 +56,12 @@ def test_roboflows_empty_first_category_takes_no_class(first):
 def test_no_match_or_a_doubtful_one_is_refused(model, labels, cause):
     with pytest.raises(BoxsieveError, match=cause):
         match_classes(model, labels_of(labels))
+
+
+def test_many_classes_take_no_more_sorting_than_few(monkeypatch):
+    sorts = []
+    monkeypatch.setattr(classes, "sorted", lambda items: sorts.append(len(items)) or sorted(items), raising=False)
+    names = [f"class {number}" for number in range(1000)]
+
+    assert len(match_classes(names, labels_of(names)).categories) == 1000
+    assert sum(sorts) <= 5 * 1000

@@ -173,3 +173,46 @@ def test_a_wrong_row_is_refused_with_its_line(text, settings, cause):
 def test_a_wrong_path_is_refused(files, folder, labels, cause):
     with pytest.raises(BoxsieveError, match=cause):
         read(files, folder, labels)
+
+
+def names_of(found):
+    return [found.categories[each.category].name for photo in found.photos for each in photo.annotations]
+
+
+@pytest.mark.parametrize("above", ["names: [bee, ant]", "lr: 0.01"])
+def test_the_labels_own_names_go_before_a_file_further_up(above):
+    files = {"images/val/a.jpg": "", "labels/val/a.txt": ROW, "labels/val/classes.txt": "ant\nbee", "data.yaml": above}
+
+    assert names_of(read(files, "images/val", "labels/val")) == ["bee"]
+
+
+def test_a_data_yaml_with_the_same_names_still_gives_its_split():
+    assert len(read(ULTRALYTICS | {"labels/classes.txt": "ant\nbee"}, "images", "labels").photos) == 1
+
+
+def test_two_files_of_names_in_one_folder_must_agree():
+    with pytest.raises(BoxsieveError, match=r"data\.yaml and .*classes\.txt name other classes"):
+        read(LABELIMG | {"val/data.yaml": "names: [bee, ant]"}, "val", "val")
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "ids", "expected"),
+    [
+        ("names.txt", "1. ant\n2. bee\n3. cow", [0, 1], ["ant", "bee"]),
+        ("names.txt", "1. ant\n2. bee\n3. cow", [1, 3], ["ant", "cow"]),
+        ("names.txt", "1 dollar\n5 dollars\n10 cents", [0, 1], ["1 dollar", "5 dollars"]),
+        ("names.csv", "name\nant\nbee", [0], ["ant"]),
+        ("names.csv", "ant\nbee", [1], ["bee"]),
+        ("names.txt", "1. ant\n2. bee\n3. cow", [1, 2], "may count from there or from 0"),
+        ("names.txt", "1. ant\n2. bee\n3. cow", [0, 3], "fit neither"),
+        ("names.csv", "Tierart\nant\nbee", [0, 1], "'Tierart' may be a heading"),
+    ],
+)
+def test_names_are_read_as_export_reads_them(file, text, ids, expected):
+    files = {"a.jpg": "", "a.txt": "".join(f"{id} .5 .5 1 1\n" for id in ids), file: text}
+
+    if isinstance(expected, list):
+        assert names_of(read(files, labels=file)) == expected
+    else:
+        with pytest.raises(BoxsieveError, match=expected):
+            read(files, labels=file)

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
@@ -13,10 +12,16 @@ from boxsieve.core.errors import BoxsieveError
 from boxsieve.core.text_files import is_yaml, naming, parse_json, parse_yaml, read_text
 
 _KEYS = ("names", "id2label", "categories", "label_list")  # of Ultralytics, Hugging Face, COCO and PaddleDetection
-_NUMBERED_LINE = re.compile(r"([0-9]{1,9})(?:((?:\.0+)?\s*[:,;\t]|[.)]\s)|\s)\s*(\S.*)")
-# Whole numbers first, since beside them 1.0 is a name. pandas writes the ids of a column that had a gap as floats.
-_CELL_IDS = (re.compile("[0-9]{1,9}"), re.compile(r"[0-9]{1,9}(\.0+)?"))
-_UNUSED_CLASSES = ("N/A", "n/a", "???")
+_MARKED_LINE = re.compile(r"([0-9]{1,9})(?:(?:\.0+)?\s*[:,;\t]|[.)]\s)\s*(\S.*)")  # "0: person", "1. person"
+_SPACED_LINE = re.compile(r"([0-9]{1,9})\s+(\S.*)")  # "0 person", but also "5 dollars"
+_CELL_ID = re.compile(r"([0-9]{1,9})(?:\.0+)?")  # pandas writes the ids of a column that had a gap as floats
+_HEADING = re.compile(
+    r"(?:(?:class(?:es)?|labels?|categor(?:y|ies)|objects?|display|names?)[\s_-]?){1,2}", re.IGNORECASE
+)
+
+
+class ColumnOfNames(tuple[str, ...]):
+    """A spreadsheet's one column. Only the number of classes can tell whether its first row is a heading."""
 
 
 class NumberedNames(tuple[str, ...]):
@@ -70,6 +75,11 @@ def class_count(names: Sequence[str], known: int | None) -> int:
 
 def check_ids_are_places(names: Sequence[str] | None) -> None:
     """For a head that gives class ids, and not how many there are."""
+    if isinstance(names, ColumnOfNames):
+        raise BoxsieveError(
+            f"--class-names starts with {names[0]!r}, which may be a heading: remove it if it is, "
+            f"and pass --num-classes, which is {len(names)} if it is a class"
+        )
     if isinstance(names, NumberedNames) and names.ids[-1] + 1 != len(names):
         raise BoxsieveError(
             f"--class-names has {len(names)} names with ids from {names.ids[0]} to {names.ids[-1]}: pass --num-classes "
@@ -91,58 +101,84 @@ def _parse(text: str, path: Path) -> tuple[str, ...]:
         return _from_document(parse_json(text))
     if is_yaml(text, path):
         return _from_document(parse_yaml(text))
-    if suffix in (".csv", ".tsv") and (names := _from_table(text)):
-        return names
-    lines = [name for line in text.splitlines() if (name := line.strip())]
-    return _from_numbered(lines) or tuple(lines)
+    if suffix in (".csv", ".tsv"):
+        return _from_table(text)
+    return _from_lines([name for line in text.splitlines() if (name := line.strip())])
 
 
-def _from_table(text: str) -> tuple[str, ...] | None:
+def _from_table(text: str) -> tuple[str, ...]:
     """Read a spreadsheet's column of names, or its ids and names in either order below any headings."""
     try:
-        tables = [
-            [cells for row in csv.reader(io.StringIO(text, None), delimiter=mark) if (cells := _filled(row))]
-            for mark in ",;\t"
-        ]
+        tables = [list(csv.reader(io.StringIO(text, None), delimiter=mark)) for mark in ",;\t"]
     except csv.Error as error:
         raise ValueError(f"it is not CSV: {error}") from error
-    for rows in tables:
-        if all(len(row) == 1 for row in rows):
-            continue
-        for ids, column in itertools.product(_CELL_IDS, (0, 1)):
-            starts = (place for place, row in enumerate(rows) if len(row) > 1 and ids.fullmatch(row[column]))
-            start = next(starts, len(rows))
-            heading, body = rows[start - 1] if start else [], rows[start:]
-            if len(heading) > 2 and re.search("name|label", heading[1 - column], re.IGNORECASE):
-                body = [row[:2] for row in body]
-            if wrong := [row for row in body if len(row) != 2 or not ids.fullmatch(row[column])]:
-                raise ValueError(f"expected a class id and a name in each row, got {reprlib.repr(wrong[0])}")
-            if body:
-                return NumberedNames.of((row[column].partition(".")[0], row[1 - column]) for row in body)
-    is_one_column = all(len(row) == 1 for rows in tables for row in rows)
-    names = [row[0] for row in min(tables, key=lambda rows: sum(len(row[0]) for row in rows))]
-    return (_from_numbered(names) or tuple(names)) if is_one_column else None
+    # The right delimiter splits off ids, or else the empty cells with which a spreadsheet pads its rows.
+    table = max(tables, key=lambda rows: (sum(map(_has_id, rows)), sum(len(row) > 1 for row in rows)))
+    rows = [cells for row in table if (cells := _filled(row))]
+    if all(len(row) == 1 for row in rows):
+        has_heading = bool(rows and _HEADING.fullmatch(rows[0][0]))
+        names = _from_lines([name for (name,) in rows[has_heading:]])
+        return names if has_heading or isinstance(names, NumberedNames) else ColumnOfNames(names)
+    start = next((place for place, row in enumerate(rows) if _has_id(row)), 0)
+    heading, body = rows[start - 1] if start else [], rows[start:]
+    readings = {(each.ids, each): each for column in (0, 1) if (each := _with_ids_in(column, body, heading))}
+    if len(readings) > 1:  # the names are numbers too
+        readings = {key: each for key, each in readings.items() if each.ids == tuple(range(len(each)))}
+        if len(readings) != 1:
+            raise ValueError(
+                "either column could hold the class ids: list only the names, one per line, in a .txt file"
+            )
+    if not readings:
+        wrong = next((row for row in body if len(row) != 2 or not _has_id(row)), body[0])
+        raise ValueError(f"expected ids from 0 or 1, and a class id and a name in each row, got {reprlib.repr(wrong)}")
+    return readings.popitem()[1]
+
+
+def _with_ids_in(column: int, rows: Sequence[list[str]], heading: Sequence[str]) -> NumberedNames | None:
+    """Further columns are passed over only where the heading says which holds the names."""
+    if len(heading) > 2 and re.search("name|label", heading[1 - column], re.IGNORECASE):
+        rows = [row[:2] for row in rows]
+    ids = [int(match[1]) for row in rows if len(row) == 2 and (match := _CELL_ID.fullmatch(row[column]))]
+    if len(ids) < len(rows) or min(ids) > 1:  # such numbers are something else, as each class's count of objects
+        return None
+    return NumberedNames.of(zip(ids, (row[1 - column] for row in rows), strict=True))
+
+
+def _has_id(row: Sequence[str]) -> bool:
+    return len(row) > 1 and any(_CELL_ID.fullmatch(cell.strip()) for cell in row[:2])
 
 
 def _filled(cells: Iterable[str]) -> list[str]:
-    """Spreadsheets pad a row with empty cells."""
     texts = [cell.strip() for cell in cells]
     return texts[: max((place + 1 for place, text in enumerate(texts) if text), default=0)]
 
 
-def _from_numbered(lines: Sequence[str]) -> NumberedNames | None:
-    """Return None where the numbers belong to the names, as in "20 km/h" and "30 km/h", or "1 euro" and "2 euro"."""
-    matches = [match for line in lines if (match := _NUMBERED_LINE.fullmatch(line))]
-    if 2 * len(matches) <= len(lines) or (first := min(int(match[1]) for match in matches)) > 1:
-        return None
-    others = [line for line in lines if not _NUMBERED_LINE.fullmatch(line) and not line.startswith("# ")]
-    if not all(match[2] for match in matches):  # only spaces part the two
-        numbers, names = [match[1] for match in matches], [x[3] for x in matches if x[3] not in _UNUSED_CLASSES]
-        if len(set(numbers)) < len(numbers) or len(set(names)) < len(names) or (others and first == 1):
-            return None
+def _from_lines(lines: Sequence[str]) -> tuple[str, ...]:
+    """Each line is a name, unless most start with ids."""
+    matches = {line: match for line in lines if (match := _MARKED_LINE.fullmatch(line) or _SPACED_LINE.fullmatch(line))}
+    pairs = [(int(matches[line][1]), matches[line][2]) for line in lines if line in matches]
+    others = [line for line in lines if line not in matches and not line.startswith("# ")]
+    if 2 * len(pairs) <= len(lines) or (first := min(pairs)[0]) > 1:
+        return tuple(lines)
+    if any(match.re is _SPACED_LINE for match in matches.values()) and ((others and first) or _are_amounts(pairs)):
+        return tuple(lines)
     if others:
         raise ValueError(f"most lines start with a class id, but not {reprlib.repr(others[0])}: remove it, or add one")
-    return NumberedNames.of((match[1], re.sub(r"""^(["'])(.+)\1$""", r"\2", match[3])) for match in matches)
+    return NumberedNames.of((number, re.sub(r"""^(["'])(.+)\1$""", r"\2", name)) for number, name in pairs)
+
+
+def _are_amounts(pairs: Sequence[tuple[int, str]]) -> bool:
+    """Ids are distinct and leave few gaps, and their names differ. "1 euro", "2 euros" and "10 cents" are amounts."""
+    numbers, units = {number for number, _ in pairs}, {name.removesuffix("s") for _, name in pairs}
+    share = len(numbers) / (max(numbers) - min(numbers) + 1)  # COCO's ids fill 0.89 of their range
+    if len(numbers) < len(pairs) or 2 * len(units) <= len(pairs) > 1 or (share < 0.5 and 0 not in numbers):
+        return True
+    if share < 0.75 or (len(units) < len(pairs) and 0 not in numbers and len(pairs) < 10):
+        raise ValueError(
+            f"the number in '{pairs[-1][0]} {pairs[-1][1]}' may be a class id or part of a name: "
+            "put a colon after each id, or write the names as a JSON list"
+        )
+    return False
 
 
 def _from_document(document: Any) -> tuple[str, ...]:

@@ -23,12 +23,12 @@ def match_classes(model_names: Sequence[str], labels: Labels) -> ClassMatch:
     model = dict(enumerate(model_names)) or _numerals(names)
     matched = _namesakes_in_order(model, names)
     # Categories with objects go first: Roboflow's files start with an empty one, often of a real one's name.
-    for places in (sorted(used), sorted(set(range(len(names))) - used)):
+    for places, must_be_clear in ((sorted(used), True), (sorted(set(range(len(names))) - used), False)):
         for key in (str, _plain):
             taken = set(matched.values())
             free = _grouped(((place, names[place]) for place in places if place not in taken), key)
             for name, class_ids in _grouped(((x, model[x]) for x in model if x not in matched), key).items():
-                matched |= _pairs(class_ids, free.get(name, []), labels, must_be_clear=places == sorted(used))
+                matched |= _pairs(class_ids, free.get(name, []), labels, must_be_clear)
     taken = set(matched.values())
     if not used & taken:
         raise BoxsieveError(

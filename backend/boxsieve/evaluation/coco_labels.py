@@ -80,6 +80,7 @@ def read_coco_labels(path: Path, folder: Path, photos: Sequence[Path]) -> Labels
         missing_photos=[image.file_name for image, file in pairs if file is None],
         unlabelled_photos=[photo for photo in photos if photo not in taken],
         notes=notes,
+        files=[path],
     )
 
 

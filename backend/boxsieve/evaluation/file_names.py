@@ -1,6 +1,5 @@
 """Which file a label means by a name, which was often written on another machine."""
 
-import glob
 import operator
 import os
 import unicodedata
@@ -11,14 +10,14 @@ from pathlib import Path, PureWindowsPath
 from typing import TypeVar
 
 from boxsieve.client.inputs import is_named_as_photo
+from boxsieve.core.files import files_below
 
 _Key = TypeVar("_Key")
 
 
 def photos_in(folder: Path) -> list[Path]:
-    """Go by the names, skip hidden ones, and follow links to folders, of which data sets are often made."""
-    paths = (folder / name for name in glob.iglob("**/*", root_dir=folder, recursive=True))
-    return sorted(path for path in paths if is_named_as_photo(path) and not path.is_dir())
+    """Go by the names alone."""
+    return [path for path in files_below(folder) if is_named_as_photo(path)]
 
 
 def files_named(names: Sequence[str], folder: Path, files: Sequence[Path]) -> list[Path | None]:

@@ -72,6 +72,7 @@ class Labels:
     unlabelled_photos: Sequence[Path] = ()  # in the folder, but no part of the labelled set
     keypoint_sigmas: Sequence[float] | None = None
     notes: Sequence[str] = ()
+    files: Sequence[Path] = ()  # that the labels were read from
 
 
 def validated(schema: type[_Schema], document: Any) -> _Schema:

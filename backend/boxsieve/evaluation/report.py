@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from boxsieve.core.text_files import escaped
 from boxsieve.evaluation.classes import ClassMatch
 from boxsieve.evaluation.coco_figures import Figures
 from boxsieve.evaluation.labels import Labels, counted, some_of
@@ -53,7 +54,7 @@ class Report:
             lines.append(f"Left out {counted(len(missing), 'missing photo')}: {some_of(missing)}")
         if failed := [path for path, _ in self.failed_photos]:
             lines.append(f"Left out {counted(len(failed), 'photo')} that failed: {some_of(failed)}")
-        return lines
+        return list(map(escaped, lines))
 
     def _shape_as_json(self, score: Score) -> dict[str, Any]:
         classes = [
@@ -67,7 +68,7 @@ class Report:
         columns = ["AP", "AP50", "AP75", "AR100" if "AR100" in figures else "AR"]
 
         def cells(name: str, objects: int, figures: Figures) -> list[str]:
-            return [" ".join(name.split()), str(objects), *(_number(figures[column]) for column in columns)]
+            return [escaped(" ".join(name.split())), str(objects), *(_number(figures[column]) for column in columns)]
 
         rows = [cells(self.labels.categories[category].name, *each) for category, each in score.by_category.items()]
         total = cells("all", sum(each.objects for each in score.by_category.values()), figures)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from boxsieve.client import Detections
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.files import replacing
 from boxsieve.evaluation.classes import match_classes
 from boxsieve.evaluation.coco_figures import COCO_SIGMAS, Row, mean_figures, most_counted
 from boxsieve.evaluation.labels import Category, LabelledPhoto, Labels, counted, some_of
@@ -124,7 +125,7 @@ class Tally:
 
 def _save_results(path: Path, answers: Iterable[PhotoAnswer], categories: Mapping[int, Category]) -> None:
     """`categories` has one for each of the model's class ids that the labels know. Others have no id to save."""
-    with path.open("w", encoding="utf-8") as file:
+    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.write("[")
         for number, result in enumerate(_results(answers, categories)):
             file.write(("," if number else "") + "\n" + json.dumps(result))

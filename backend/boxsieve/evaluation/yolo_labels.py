@@ -1,15 +1,17 @@
 """YOLO's labels: a text file for each photo, and a `data.yaml` or a plain list that names the classes."""
 
-import glob
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from boxsieve.core.class_names import NumberedNames, read_class_names
+from boxsieve.core.class_names import ColumnOfNames, NumberedNames, read_class_names
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.files import files_below
 from boxsieve.core.text_files import is_yaml, naming, parse_yaml, read_text
 from boxsieve.evaluation.file_names import files_named
 from boxsieve.evaluation.labels import Category, Id, LabelledPhoto, Labels, counted, some_of, validated
@@ -39,23 +41,35 @@ def read_yolo_labels(path: Path, folder: Path, photos: Sequence[Path]) -> Labels
     if not photos:
         raise BoxsieveError(f"the folder {folder} holds no photos")
     names_file = _names_file_near(path) if path.is_dir() else path
-    categories, settings = _categories(names_file), _settings(names_file)
+    names, settings = read_class_names(names_file), _settings(names_file)
     roots = (names_file.parent / settings.path, names_file.parent, folder)  # `path` is often another machine's
     entries = [settings.val] if isinstance(settings.val, str) else settings.val
-    chosen, missing = _validation_split(entries, roots, folder, photos)
+    splits = [place for entry in entries if entry and (place := _located(entry, roots))]
+    chosen, missing = _validation_split(splits, folder, photos)
     label_file = _convention(chosen, folder, path if path.is_dir() else None)
-    places = {int(each.id): place for place, each in enumerate(categories)}
-    labelled, background = [], []
-    for id, photo in zip(_ids(chosen, folder), chosen, strict=True):
-        if not (has_file := label_file(photo).is_file()):
-            background.append(photo)
-        annotations = read_rows(label_file(photo), places, settings.kpt_shape) if has_file else []
-        labelled.append(LabelledPhoto(id, photo, annotations, in_fractions=True))
+    possible = {*range(len(names)), *_stated_ids(names)}
+    background = [photo for photo in chosen if not label_file(photo).is_file()]
+    rows = {
+        photo: read_rows(label_file(photo), possible, settings.kpt_shape)
+        for photo in chosen
+        if label_file(photo).is_file()
+    }
+    with naming(names_file):
+        class_ids = _class_ids(names, {each.category for annotations in rows.values() for each in annotations})
+    categories = [Category(id, name) for id, name in zip(class_ids, names, strict=True)]
+    places = {id: place for place, id in enumerate(class_ids)}
+    labelled = [
+        LabelledPhoto(
+            id, photo, [replace(x, category=places[x.category]) for x in rows.pop(photo, [])], in_fractions=True
+        )
+        for id, photo in zip(_ids(chosen, folder), chosen, strict=True)
+    ]
     if missing is None:
         missing = _without_photo(map(label_file, chosen), set(map(label_file, photos)))
     unlabelled = sorted(set(photos) - set(chosen))
     notes = list(_notes(chosen, background, folder))
-    return Labels(categories, labelled, missing, unlabelled, settings.kpt_oks_sigmas, notes)
+    files = [names_file, *splits, *map(label_file, photos)]
+    return Labels(categories, labelled, missing, unlabelled, settings.kpt_oks_sigmas, notes, files)
 
 
 def _notes(photos: Sequence[Path], background: Sequence[Path], folder: Path) -> Iterator[str]:
@@ -66,21 +80,43 @@ def _notes(photos: Sequence[Path], background: Sequence[Path], folder: Path) -> 
 
 
 def _names_file_near(label_folder: Path) -> Path:
+    """The nearest one names the classes. A `data.yaml` with the same names also brings its split and keypoints."""
     start = Path(os.path.abspath(label_folder))
-    for name in _NAME_FILES:
-        for folder in (start, *start.parents[:_LEVELS_UP]):
-            if (folder / name).is_file():
-                return folder / name
-    raise BoxsieveError(
-        f"no {', '.join(_NAME_FILES)} in {label_folder} or just above it names its classes: "
-        "pass the file of names, or COCO's JSON, as --labels"
-    )
+    folders = (start, *start.parents[:_LEVELS_UP])
+    files = [folder / name for folder in folders for name in _NAME_FILES if (folder / name).is_file()]
+    if not files:
+        raise BoxsieveError(
+            f"no {', '.join(_NAME_FILES)} in {label_folder} or just above it names its classes: "
+            "pass the file of names, or COCO's JSON, as --labels"
+        )
+    nearest, names = files[0], read_class_names(files[0])
+    for file in files[1:]:
+        if file.parent == nearest.parent and read_class_names(file) != names:
+            raise BoxsieveError(f"{nearest} and {file} name other classes: pass the right one as --labels")
+    for file in files:
+        with contextlib.suppress(BoxsieveError):  # one further up may be about something else
+            if file.suffix in (".yaml", ".yml") and read_class_names(file) == names:
+                return file
+    return nearest
 
 
-def _categories(path: Path) -> list[Category]:
-    names = read_class_names(path)
-    ids = names.ids if isinstance(names, NumberedNames) else range(len(names))
-    return [Category(id, name) for id, name in zip(ids, names, strict=True)]
+def _stated_ids(names: Sequence[str]) -> Sequence[int]:
+    return names.ids if isinstance(names, NumberedNames) else range(len(names))
+
+
+def _class_ids(names: Sequence[str], used: set[int]) -> Sequence[int]:
+    """As at export, numbered names go by their ids or by their order. Here the rows tell which, in place of a head."""
+    stated, in_order = _stated_ids(names), range(len(names))
+    if isinstance(names, ColumnOfNames) and used and in_order[-1] not in used:
+        raise ValueError(f"{names[0]!r} may be a heading or a class: list only the names, one per line, in a .txt file")
+    fitting = [ids for ids in (stated, in_order) if used <= set(ids)]
+    if not fitting:
+        raise ValueError(f"the labels' classes {some_of(sorted(used))} fit neither its ids nor its order from 0")
+    if len(fitting) > 1 and used and stated[0] != 0:
+        raise ValueError(
+            f"its ids start at {stated[0]}, and the labels may count from there or from 0: number it as they do, from 0"
+        )
+    return fitting[0]
 
 
 def _settings(path: Path) -> _Settings:
@@ -121,7 +157,7 @@ def _under_labels(photo: Path) -> Path:
 def _without_photo(files: Iterable[Path], taken: set[Path]) -> list[str]:
     """Return the label files that lie among `files` and are not `taken` by any photo."""
     top = Path(os.path.commonpath([file.parent for file in files]))
-    others = (top / name for name in glob.iglob("**/*.txt", root_dir=top, recursive=True))
+    others = (path for path in files_below(top) if path.suffix == ".txt")
     return sorted(str(path) for path in others if path not in taken and path.is_file() and is_label_file(path))
 
 
@@ -134,12 +170,11 @@ def _ids(photos: Sequence[Path], folder: Path) -> Sequence[Id]:
     return next(ids for ids in choices if len(set(ids)) == len(photos))
 
 
-def _validation_split(entries: Sequence[str], roots: Sequence[Path], folder: Path, photos: Sequence[Path]) -> _Split:
+def _validation_split(places: Sequence[Path], folder: Path, photos: Sequence[Path]) -> _Split:
     """Return the photos of `val`, so that a whole data set is not scored on its training photos.
 
-    Each entry is a folder or a list of photos, below one of `roots`. If none leads into `folder`, take all of it.
+    Each place is a folder or a list of photos. If none leads into `folder`, take all of it.
     """
-    places = [place for entry in entries if entry and (place := _located(entry, roots))]
     folders = [inside for place in places if place.is_dir() and (inside := _seen_from(folder, place))]
     listed = [name for place in places if place.is_file() for name in _listed(place)]
     files = files_named(listed, folder, photos)

@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections.abc import Set
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +14,14 @@ KeypointShape = tuple[int, int]  # points, and 2 or 3 numbers for each
 _OVERHANG = 0.5  # an oriented box's corners may lie outside the photo, but pixels are far beyond this
 
 
-def read_rows(path: Path, categories: dict[int, int], keypoint_shape: KeypointShape | None) -> list[Annotation]:
-    """`categories` gives each class id's place. A repeated row counts once, as in Ultralytics."""
+def read_rows(path: Path, class_ids: Set[int], keypoint_shape: KeypointShape | None) -> list[Annotation]:
+    """Each annotation's category is its class id. A repeated row counts once, as in Ultralytics."""
     rows: dict[tuple[float, ...], Annotation] = {}
     with naming(path):
         for number, line in enumerate(read_text(path).splitlines(), 1):
             try:
                 if values := tuple(map(_number, line.partition("#")[0].split())):
-                    rows[values] = _annotation(values, categories, keypoint_shape)
+                    rows[values] = _annotation(values, class_ids, keypoint_shape)
             except ValueError as error:
                 raise ValueError(f"line {number}: {error}") from error
     return list(rows.values())
@@ -41,10 +42,10 @@ def _number(word: str) -> float:
         raise ValueError(f"expected numbers with spaces between, got {reprlib.repr(word)}") from None
 
 
-def _annotation(values: tuple[float, ...], categories: dict[int, int], shape: KeypointShape | None) -> Annotation:
+def _annotation(values: tuple[float, ...], class_ids: Set[int], shape: KeypointShape | None) -> Annotation:
     class_id, *numbers = values
-    if not class_id.is_integer() or (category := categories.get(int(class_id))) is None:
-        raise ValueError(f"class {class_id:g} has no name: ids go from {min(categories)} to {max(categories)}")
+    if not class_id.is_integer() or (category := int(class_id)) not in class_ids:
+        raise ValueError(f"class {class_id:g} has no name: ids go from {min(class_ids)} to {max(class_ids)}")
     if len(numbers) == 4:
         return Annotation(category, _box(numbers))
     if shape is not None:
