@@ -17,7 +17,7 @@ from tqdm import tqdm
 from boxsieve.cli.drawn_files import DrawingFolder, is_drawn
 from boxsieve.cli.flags import printable, report
 from boxsieve.client import Client, Detections
-from boxsieve.client.drawing import check_fonts, encode_picture
+from boxsieve.client.drawing import encode_picture
 from boxsieve.client.inputs import NamedBytes, PhotoLike, is_named_as_photo
 from boxsieve.client.options import DetectKeywords
 from boxsieve.core.errors import import_extra
@@ -30,7 +30,6 @@ _NAMED_AS_CLIP = re.compile(r"\.(mp4|m4v|mov|3gp|mkv|webm|avi|m2?ts|mpe?g|flv|wm
 
 def find_photos(arguments: Sequence[str]) -> list[str]:
     """Replace each folder with the photos in and below it, sorted and without hidden ones. One with none stays."""
-    Image.MAX_IMAGE_PIXELS = None  # the server's limit decides
     photos = []
     for argument in arguments:
         folder = Path(argument)
@@ -88,9 +87,8 @@ def report_photos(
     in_flight: int | None = None,
 ) -> int:
     """Print the detections or error of every photo and clip, and return the exit status."""
-    description = client.describe(model)  # first, so that a wrong model leaves no folder behind
+    client.describe(model)  # first, so that a wrong model leaves no folder behind
     if draw:
-        check_fonts(description.labels)
         photos = _without_drawings(photos)
     clips = set(filter(_is_clip, photos))
     if clips:
@@ -212,8 +210,10 @@ def as_text(photo: str, found: Detections, picture: Path | None) -> str:
     count = len(found)
     lines = [f"{photo} ({found.width} x {found.height}): {count} {'object' if count == 1 else 'objects'}"]
     width = max(map(len, found.labels), default=0)
-    for label, _, score, box, *_ in found:
-        lines.append(f"  {label:<{width}}  {score:.2f}  [{', '.join(f'{value:.0f}' for value in box)}]")
+    for each in found:
+        box = ", ".join(f"{value:.0f}" for value in each.box)
+        best = "".join(f"  {name}: {x.label} {x.score:.2f}" for name, x in (each.classified or {}).items())
+        lines.append(f"  {each.label:<{width}}  {each.score:.2f}  [{box}]{best}")
     if picture is not None:
         lines.append(f"  drawn in {picture}")
     return "\n".join(map(escaped, lines))

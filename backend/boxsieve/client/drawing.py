@@ -6,7 +6,7 @@ import importlib.util
 import io
 import logging
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -72,12 +72,6 @@ def encode_picture(picture: Image.Image) -> tuple[bytes, str]:
     file, fits = io.BytesIO(), max(picture.size) <= _LONGEST_JPEG_SIDE
     picture.save(file, "JPEG" if fits else "PNG", quality=90)
     return file.getvalue(), ".jpg" if fits else ".png"
-
-
-def check_fonts(labels: Iterable[str]) -> None:
-    """Name a missing extra before any work, and not when the first such object is found."""
-    if label := next((each for each in labels if not each.isascii()), None):
-        lettering(label, _TRIAL_SIZE)
 
 
 def _caption(detection: Detection) -> str:
