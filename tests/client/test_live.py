@@ -77,6 +77,7 @@ def test_a_result_holds_what_the_model_has_and_answers(model, client, ask_plainl
 
     assert (description.labels, description.max_batch_size) == (("ant", "bee", "çow"), 8)
     assert len(found) > 3
+    assert (found.revision, found.attributes, found.outputs) == (1, {}, {})  # no raw prototypes or extras
     for mine, theirs in zip((found.boxes, found.scores, found.class_ids), detections_of(answer), strict=True):
         np.testing.assert_array_equal(mine, theirs, strict=True)
     assert found.labels == [description.labels[each] for each in found.class_ids]

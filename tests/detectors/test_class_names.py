@@ -62,6 +62,8 @@ FORMS = [
     ("names.tsv", "id\tname\tgroup\n0\tKäfer\tx\n1\ttraffic light\n2\tno\ty"),
     ("names.csv", 'Käfer;\n"traffic light";\nno;\n;'),
     *(("names.csv", f"{x}\nKäfer\ntraffic light\nno") for x in ("name", "Class", "class_name", '"Labels",')),
+    ("names.csv", "id,name\n1,Käfer\n2,traffic\xa0light\n3,no"),
+    ("names.json", '[" Käfer ", "traffic\\u00a0light", "no"]'),
     ("names.txt", "1. Käfer\n2. traffic light\n3. no"),
     ("names.txt", "2: 'no'\n0: 'Käfer'\n1: \"traffic light\""),
 ]
@@ -117,6 +119,8 @@ def test_names_that_look_like_another_form_stay_whole(names, tmp_path):
         ("names.txt", "1 penny\n2 pence\n5 pounds", "'5 pounds' may be a class id or part of a name"),
         ("names.txt", "1 euro\n2 euros\n3 dollars", "may be a class id or part of a name"),
         ("names.csv", "name,count\nant,120\nbee,7", "ids from 0 or 1"),
+        ("names.csv", "ant,#REF!\nbee,1\ncow,2", "may be a heading, or class 0 without its id"),
+        ("names.csv", "a,0\nb,1\nc,2\nd,3\nTotal,6", "the sum of the ids"),
         ("names.csv", "ant,bee,cow", "a class id and a name in each row"),
         ("names.csv", "1,0\n2,1\n0,2", "either column could hold the class ids"),
         ("names.txt", "0: a\n0: b", "class 0 is named twice"),

@@ -14,7 +14,6 @@ from boxsieve.cli.flags import report
 from boxsieve.cli.photo_run import as_text, print_result
 from boxsieve.cli.video_run import drawing_clip, exiting_on_sigterm
 from boxsieve.client import Client
-from boxsieve.client.drawing import check_fonts
 from boxsieve.client.options import DetectKeywords
 from boxsieve.client.video.reader import Look, VideoFrame
 from boxsieve.core.errors import BoxsieveError
@@ -32,7 +31,6 @@ def report_stream(
         live = cleanup.enter_context(contextlib.closing(client.detect_live(model, source, **keywords)))
         drawn = None
         if draw:
-            check_fonts(description.labels)
             # By its start, since an earlier recording of the camera cannot be made again and must not be replaced.
             start = datetime.datetime.now()
             stem = re.sub(r"[^\w.]+", "_", name.rpartition("://")[2]).strip("_.")[:150] + f"_{start:%Y%m%d_%H%M%S}"

@@ -75,7 +75,8 @@ def encode_picture(picture: Image.Image) -> tuple[bytes, str]:
 
 
 def _caption(detection: Detection) -> str:
-    parts = (f"{each.label} {each.score:.2f}" for each in (detection, *(detection.classified or {}).values()))
+    best = (f"{each.label} {each.score:.2f}" for each in (detection.classified or {}).values())
+    parts = [f"{detection.label} {detection.score:.2f}", *best]
     return " ".join(", ".join(parts).split())
 
 

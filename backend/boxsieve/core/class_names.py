@@ -103,7 +103,7 @@ def _parse(text: str, path: Path) -> tuple[str, ...]:
         return _from_document(parse_yaml(text))
     if suffix in (".csv", ".tsv"):
         return _from_table(text)
-    return _from_lines([name for line in text.splitlines() if (name := line.strip())])
+    return _from_lines([name for line in text.splitlines() if (name := _plain(line))])
 
 
 def _from_table(text: str) -> tuple[str, ...]:
@@ -141,6 +141,10 @@ def _with_ids_in(column: int, rows: Sequence[list[str]], heading: Sequence[str])
     ids = [int(match[1]) for row in rows if len(row) == 2 and (match := _CELL_ID.fullmatch(row[column]))]
     if len(ids) < len(rows) or min(ids) > 1:  # such numbers are something else, as each class's count of objects
         return None
+    if min(ids) == 1 and heading and not any(map(_HEADING.fullmatch, heading)) and "id" not in str(heading).lower():
+        raise ValueError(f"{heading} may be a heading, or class 0 without its id: remove it, or mend the id")
+    if ids[-1] == sum(ids[:-1]) > len(ids) and rows[-1][1 - column].lower() in ("total", "sum"):
+        raise ValueError(f"{rows[-1]} looks like the sum of the ids: remove it")
     return NumberedNames.of(zip(ids, (row[1 - column] for row in rows), strict=True))
 
 
@@ -149,7 +153,7 @@ def _has_id(row: Sequence[str]) -> bool:
 
 
 def _filled(cells: Iterable[str]) -> list[str]:
-    texts = [cell.strip() for cell in cells]
+    texts = list(map(_plain, cells))
     return texts[: max((place + 1 for place, text in enumerate(texts) if text), default=0)]
 
 
@@ -210,4 +214,9 @@ def _is_id(value: Any) -> bool:
 def _name(value: Any) -> str:
     if type(value) not in (str, int) or value == "":
         raise ValueError(f"expected each class name to be text, got {reprlib.repr(value)}")
-    return str(value)
+    return _plain(str(value))
+
+
+def _plain(name: str) -> str:
+    """Text from a web page or a spreadsheet has spaces that nobody could type in a request."""
+    return name.replace("\N{NO-BREAK SPACE}", " ").strip()
