@@ -185,7 +185,7 @@ def test_the_manuals_first_commands_run_and_json_has_the_keys_shown(server, phot
     Path("dataset/images/val").symlink_to(Path("photos").resolve())
 
     for line in blocks(PAGE, "sh")[0].splitlines():
-        assert run(*shlex.split(line, comments=True)[1:], "--model", "pose", "--url", server.grpc_url) == 0
+        assert run(*shlex.split(line.replace("yolo11n", "pose"), comments=True)[1:], "--url", server.grpc_url) == 0
 
     report = evaluate(server, "photos", "instances.json", "--model", "pose")
     assert all(f"`{key}`" in PAGE.read_text("utf-8") for key in report)

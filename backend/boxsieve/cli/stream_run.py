@@ -26,7 +26,8 @@ _LOOK = Look(pixel_aspect=Fraction(1), colorspace=6, color_primaries=2, color_tr
 def report_stream(
     client: Client, model: str, source: str, keywords: DetectKeywords, *, as_json: bool, draw: Path | None
 ) -> int:
-    name, description = without_secrets(source), client.describe(model)
+    client.describe(model)  # first, so that a wrong model leaves no folder behind
+    name = without_secrets(source)
     with exiting_on_sigterm(), contextlib.ExitStack() as cleanup:
         live = cleanup.enter_context(contextlib.closing(client.detect_live(model, source, **keywords)))
         drawn = None

@@ -159,7 +159,7 @@ def _outputs(config: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     Left out is only what the server has already made into keypoints, corners or masks, and NMS's own indices.
     """
     dims = {each.name: list(each.dims) for each in config.output}
-    rows, extras = dims["detection_scores"], dims.get(_EXTRAS, [])
+    rows = dims["detection_scores"]
     per_row = [name for name, given in dims.items() if name.startswith(ROWS_PREFIX) and given[:1] in (rows, [-1])]
     finished = [
         name
@@ -167,8 +167,8 @@ def _outputs(config: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
         if name in per_row and len(dims[name]) == 1 + axes and dims[name][1 + axes - len(last) :] == last
     ]
     left_out = {"detection_indices", _EXTRAS} if finished else {"detection_indices"}
-    if "detection_masks" in finished:  # the prototypes keep their graph's name for them
-        left_out |= {name for name in dims.keys() - per_row if len(dims[name]) == 3 and dims[name][:1] == extras[1:]}
+    if "detection_masks" in finished and _EXTRAS in dims:  # the prototypes come first, under their graph's own name
+        left_out.update([name for name in dims if name not in per_row and len(dims[name]) == 3][:1])
     attributes = (name.removeprefix(ROWS_PREFIX) for name in per_row if name not in (*_OUTPUTS, *finished, *left_out))
     return tuple(name for name in dims if name not in left_out), tuple(attributes)
 
