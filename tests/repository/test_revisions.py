@@ -16,6 +16,7 @@ import pytest
 
 from boxsieve.cli.main import main
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.files import replacing
 from boxsieve.repository import folders
 from boxsieve.repository.changes import new_revision, roll_back
 from boxsieve.repository.manifest import Manifest
@@ -34,7 +35,8 @@ def add(out, name="a", *, keep=3, plans=(), before_commit=lambda: None):
         for model in (name, f"{name}_tensor", *[f"{name}_nms"] * (draft.number % 2)):
             (draft.folder / model / "1").mkdir(parents=True)
             (draft.folder / model / "1" / ".keep").touch()
-            (draft.folder / model / "config.pbtxt").write_text(str(draft.number))
+            with replacing(draft.folder / model / "config.pbtxt") as config:
+                config.write_text(str(draft.number))
         before_commit()
         draft.commit(Manifest(name, draft.number, "cpu", False, source=f"v{draft.number}.onnx", plans=plans))
     return "\n".join(said)
@@ -294,6 +296,7 @@ def test_another_name_and_a_rollback_do_not_wait_for_an_export(out):
 STOP_AT_EACH_WRITE = """
 import errno, os, shutil, sys
 from pathlib import Path
+from boxsieve.core.files import replacing
 from boxsieve.repository import folders
 from tests.repository.test_revisions import add, roll_back
 
@@ -376,3 +379,51 @@ def test_where_links_are_refused_files_are_copied(out, monkeypatch):
     add(out)
 
     assert (served(out), numbers(out)) == (4, [2, 3, 4])
+
+
+def in_own_mounts(check, folder):
+    if (
+        not shutil.which("unshare")
+        or subprocess.run(["unshare", "-rm", "mount", "-t", "tmpfs", "x", folder]).returncode
+    ):
+        pytest.skip("this system allows no private mounts")
+    program = f"import pathlib, sys; from tests.repository.test_revisions import {check.__name__} as check; "
+    program += "check(pathlib.Path(sys.argv[1]))"
+    subprocess.run(["unshare", "-rm", sys.executable, "-c", program, folder], cwd=ROOT, check=True)
+
+
+def follow_a_read_only_mount(folder):
+    out, mount = folder / "models", folder / "mount"
+    add(out)
+    mount.mkdir()
+    subprocess.run(["mount", "--bind", "-o", "ro", out, mount], check=True)
+    with held(mount, "a", folder / "copy"):
+        add(out, keep=1)
+        add(out, keep=1)
+        assert (served(mount), numbers(mount)) == (3, [1, 3])
+        roll_back(out, "a")
+        assert served(mount) == 1
+    assert not os.access(mount, os.W_OK)
+
+
+def fill_a_disk(folder):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128k", "small", folder], check=True)
+    out = folder / "models"
+    add(out)
+    for pages in itertools.count():
+        (folder / "filler").write_bytes(bytes(shutil.disk_usage(folder).free - pages * 4096))
+        try:
+            add(out)
+            break
+        except OSError as error:
+            assert (error.errno, Path(error.filename).is_relative_to(folder)) == (errno.ENOSPC, True)
+        assert served(out) == 1
+        (folder / "filler").unlink()
+        assert os.listdir(folder) == ["models"]
+    assert pages > 5
+    assert served(out) == 2
+
+
+@pytest.mark.parametrize("check", [follow_a_read_only_mount, fill_a_disk])
+def test_on_real_mounts(check, tmp_path):
+    in_own_mounts(check, tmp_path)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.files import naming_failures
 from boxsieve.repository import first_format
 from boxsieve.repository.folders import is_locked, locked
 from boxsieve.repository.manifest import MANIFEST_SUFFIX, Manifest, read_marker, sha256_of
@@ -114,7 +115,8 @@ def _copy(source: Path, target: Path, without: str | None = None) -> None:
             if path.name != without:
                 _copy(path, target / path.name)
     elif source.is_file():
-        shutil.copyfile(source, target)
+        with naming_failures(target):
+            shutil.copyfile(source, target)
 
 
 def read_current(repository: Path) -> dict[str, Revision]:
