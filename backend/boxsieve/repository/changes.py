@@ -2,31 +2,25 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.core.files import MARKER, replacing
+from boxsieve.core.files import MARKER
 from boxsieve.repository.folders import (
     DRAFT,
-    PARTS,
     PREVIOUS,
-    Move,
-    copy_permissions,
     locked,
-    move_at_once,
     scratch_beside,
 )
-from boxsieve.repository.manifest import MANIFEST_SUFFIX, Manifest, read_marker, sha256_of, write_marker
-from boxsieve.repository.revisions import HISTORY, Revision, held, read_current, read_revisions
-from boxsieve.tensorrt.script import BUILD_SCRIPT, build_script
-
-Report = Callable[[str], None]
+from boxsieve.repository.manifest import MANIFEST_SUFFIX, Manifest, read_marker, sha256_of
+from boxsieve.repository.revisions import Revision, held, read_current, read_revisions
+from boxsieve.repository.switch import check_names, make_current, next_number
+from boxsieve.tensorrt.script import BUILD_SCRIPT
 
 KEPT_REVISIONS = 3
-_NAMED_FILES = 5
 
 
 @dataclass(frozen=True)
@@ -39,13 +33,13 @@ class Draft:
     folder: Path
     previous: Revision | None  # a copy of the one that was current when this began
     keep: int
-    report: Report
+    report: Callable[[str], None]
 
     def check_names(self) -> None:
         """Refuse now what `commit` would refuse, before the plans take their minutes."""
         with locked(self.repository.parent):
             if self.repository.exists():
-                _check_names(self.repository, self.name, os.listdir(self.folder))
+                check_names(self.repository, self.name, os.listdir(self.folder))
 
     def commit(self, manifest: Manifest) -> None:
         """Record the models and their files in the manifest, and make this the current revision."""
@@ -57,14 +51,14 @@ class Draft:
             self.repository.mkdir(exist_ok=True)
             with locked(self.repository):
                 _check_folder(self.repository)  # an export takes long enough for a folder to change
-                if _next_number(self.repository, self.name) > self.number:
+                if next_number(self.repository, self.name) > self.number:
                     raise BoxsieveError(f"another machine has exported {self.name} meanwhile: try again")
-                _make_current(self.repository, new, self.folder.parent, self.keep, self.report)
+                make_current(self.repository, new, self.folder.parent, self.keep, self.report)
 
 
 @contextlib.contextmanager
 def new_revision(
-    repository: Path, name: str, keep: int = KEPT_REVISIONS, report: Report = lambda _: None
+    repository: Path, name: str, keep: int = KEPT_REVISIONS, report: Callable[[str], None] = lambda _: None
 ) -> Iterator[Draft]:
     """Nothing changes until the draft is committed. Another draft of this name waits for the block's end."""
     if name in (MARKER, BUILD_SCRIPT) or name.endswith(MANIFEST_SUFFIX):
@@ -75,7 +69,7 @@ def new_revision(
     with scratch_beside(repository, name, lambda: report(waiting)) as scratch:
         with locked(repository.parent):
             _check_folder(repository)
-            number, previous = _next_number(repository, name), None
+            number, previous = next_number(repository, name), None
             if name in read_current(repository):
                 with held(repository, name, scratch / PREVIOUS) as previous:
                     pass  # the copy stays, and this export may prune the original
@@ -83,7 +77,9 @@ def new_revision(
         yield Draft(repository, name, number, scratch / DRAFT, previous, keep, report)
 
 
-def roll_back(repository: Path, name: str, to: int | None = None, report: Report = lambda _: None) -> Revision:
+def roll_back(
+    repository: Path, name: str, to: int | None = None, report: Callable[[str], None] = lambda _: None
+) -> Revision:
     """Make revision `to` current, or else the newest that is older than the current one. Nothing is pruned."""
     repository = repository.resolve()
     with scratch_beside(repository, "") as scratch, locked(repository.parent), locked(repository):
@@ -99,7 +95,7 @@ def roll_back(repository: Path, name: str, to: int | None = None, report: Report
             wanted = f"revision {to}" if to else f"revision before the current one, {current[name].number}"
             raise BoxsieveError(f"{name} has no {wanted}: it has {', '.join(map(str, revisions))}")
         if not revisions[number].is_current:
-            _make_current(repository, revisions[number], scratch, len(revisions), report)
+            make_current(repository, revisions[number], scratch, len(revisions), report)
         return read_current(repository)[name]
 
 
@@ -112,151 +108,3 @@ def _check_folder(folder: Path) -> None:
         raise BoxsieveError(f"{folder} is a mount point, which cannot be swapped: use a folder inside the mount")
     if read_marker(folder) is None and any(folder.iterdir()):
         raise BoxsieveError(f"{folder} is not empty, and export did not write it: choose another folder")
-
-
-def _check_names(repository: Path, name: str, models: Sequence[str]) -> None:
-    owners = {model: each.name for each in read_current(repository).values() for model in each.models}
-    for model in models:
-        if os.path.lexists(repository / model) and owners.get(model) != name:  # the file system knows if case matters
-            whose = f"belongs to {owners[model]}" if model in owners else "export did not write"
-            raise BoxsieveError(
-                f"{name} needs a model {model}, which {whose} in {repository}: choose another --name, or another folder"
-            )
-
-
-def _last_numbers(repository: Path) -> dict[str, int]:
-    recorded = (read_marker(repository) or {}).get("last_revisions", {})
-    found = {name: read_revisions(repository, name)[-1].number for name in read_current(repository)}
-    return {name: max(recorded.get(name, 0), found.get(name, 0)) for name in recorded | found}
-
-
-def _next_number(repository: Path, name: str) -> int:
-    return _last_numbers(repository).get(name, 0) + 1
-
-
-def _make_current(repository: Path, new: Revision, scratch: Path, keep: int, report: Report) -> None:
-    _check_names(repository, new.name, new.models)
-    parts, earlier = scratch / PARTS, read_revisions(repository, new.name)
-    parts.mkdir()
-    old = next((each for each in earlier if each.is_current), None)
-    moves, notes = _shared_file_moves(repository, new, parts)
-
-    if old is not None and new.folder == scratch / DRAFT:
-        _inherit_permissions(old, new)
-    older = [each for each in earlier if each.number != new.number]
-    pruned, kept_notes = _prunable(repository, older[: max(len(older) - keep + 1, 0)], old)
-    moves += _revision_moves(repository, old, new, pruned, parts)
-    # The marker leaves first and comes last, so that a mount of a folder that a kill left half changed shows no export.
-    marker = repository / MARKER
-    unmark = [(marker, parts / "removed-marker")] if marker.exists() else []
-    move_at_once(repository, scratch, [*unmark, *sorted(moves, key=lambda move: move[1] == marker)])
-
-    if old is not None and old not in pruned:
-        notes.insert(0, f"Revision {old.number} of {old.name} is now in {_shelf(repository, old)}")
-    if pruned:
-        notes.append(f"Removed revision {', '.join(str(each.number) for each in pruned)} of {new.name}")
-    if others := [name for name in read_current(repository) if name != new.name]:
-        notes.append(f"Kept {', '.join(others)} in {repository}")
-    for note in notes + kept_notes:
-        report(note)
-
-
-def _shelf(repository: Path, revision: Revision) -> Path:
-    return repository / revision.name / HISTORY / str(revision.number)
-
-
-def _prunable(repository: Path, surplus: Sequence[Revision], old: Revision | None) -> tuple[list[Revision], list[str]]:
-    """Return those of `surplus` that may go. Also say why others stay, and what the user leaves behind in `old`."""
-    pruned, notes = [], []
-    for each in [*surplus, *([old] if old and old not in surplus else [])]:
-        subject, shelf, theirs = f"Revision {each.number} of {each.name}", _shelf(repository, each), each.users_files()
-        if shelf.exists():
-            theirs += sorted({*os.listdir(shelf)} - {*each.models, each.manifest.file_name})
-        if each.manifest.files is None:
-            notes.append(f"{subject} does not record which files are yours, so it stays until you delete {shelf}")
-        elif theirs:
-            named = ", ".join(theirs[:_NAMED_FILES]) + (", ..." if len(theirs) > _NAMED_FILES else "")
-            notes.append(
-                f"{subject} has your files or edits, which the current revision does not take over. "
-                f"They stay in {shelf}: {named}"
-            )
-        elif each in surplus and each.is_held():
-            notes.append(f"{subject} stays, since a server is using it")
-        elif each in surplus:
-            pruned.append(each)
-    return pruned, notes
-
-
-def _inherit_permissions(old: Revision, new: Revision) -> None:
-    """Each path gets those of the one that it replaces, or else those of another folder or config."""
-    any_model = old.folder / old.models[0]
-    for path in new.folder.rglob("*"):
-        same = old.folder / path.relative_to(new.folder)
-        copy_permissions(same if same.exists() else any_model if path.is_dir() else any_model / "config.pbtxt", path)
-
-
-def _revision_moves(
-    repository: Path, old: Revision | None, new: Revision, pruned: Sequence[Revision], parts: Path
-) -> list[Move]:
-    """The history lies within the current photo model. So it waits in `parts` while the models change places."""
-    home, history = repository / new.name / HISTORY, parts / HISTORY
-    moves = []
-    if home.exists():
-        moves.append((home, history))
-    else:
-        history.mkdir()
-        copy_permissions(repository, history)
-    if old is not None:
-        shelf = history / str(old.number)
-        if not _shelf(repository, old).exists():
-            (parts / "shelf").mkdir()
-            copy_permissions(repository, parts / "shelf")
-            moves.append((parts / "shelf", shelf))
-        moves += [(repository / entry, shelf / entry) for entry in (*old.models, old.manifest.file_name)]
-
-    is_shelved = new.folder == _shelf(repository, new)
-    source, entries = history / str(new.number) if is_shelved else new.folder, (*new.models, new.manifest.file_name)
-    moves += [(source / entry, repository / entry) for entry in entries]
-    emptied = [new] if is_shelved and {*os.listdir(new.folder)} == {*entries} else []
-    gone = {str(each.number) for each in (*pruned, *emptied)}
-    moves += [(history / number, parts / f"removed-{number}") for number in gone]
-
-    if {*(os.listdir(home) if home.exists() else ()), *([str(old.number)] if old else ())} - gone:
-        if new.name not in new.models:
-            raise BoxsieveError(f"{new.folder / new.name} is missing, so that revision cannot be made current")
-        moves.append((history, home))
-    return moves
-
-
-def _shared_file_moves(repository: Path, new: Revision, parts: Path) -> tuple[list[Move], list[str]]:
-    """Write the marker, the build script, and the manifests that format 1 lacks."""
-    folder, notes = parts / "shared", []
-    folder.mkdir()
-    current = read_current(repository)
-    for each in current.values():
-        if each.manifest.plans is None:
-            replace(each.manifest, plans=each.plans()).write(folder)
-
-    script, written_sha256 = repository / BUILD_SCRIPT, (read_marker(repository) or {}).get("build_script_sha256")
-    new_sha256 = None
-    if recipes := [recipe for _, each in sorted((current | {new.name: new}).items()) for recipe in each.plans()]:
-        with replacing(folder / BUILD_SCRIPT) as path:
-            path.write_text(build_script(recipes), encoding="utf-8")
-        (folder / BUILD_SCRIPT).chmod(0o755)
-        new_sha256 = sha256_of(folder / BUILD_SCRIPT)
-    last = _last_numbers(repository)
-    write_marker(folder, last | {new.name: max(new.number, last.get(new.name, 0))}, new_sha256)
-
-    moves = []
-    if script.exists() and new_sha256 == written_sha256:  # no plan has changed, so any edits still hold
-        (folder / BUILD_SCRIPT).unlink(missing_ok=True)
-    elif script.exists() and sha256_of(script) != written_sha256:
-        copies = (script.with_name(f"{BUILD_SCRIPT}.{index}") for index in range(1, len(os.listdir(repository)) + 1))
-        moves.append((script, next(each for each in copies if not each.exists())))
-        notes.append(f"The earlier {BUILD_SCRIPT} may have your edits, so it is now {moves[0][1]}")
-    elif script.exists():
-        moves.append((script, parts / "removed-script"))
-    for path in folder.iterdir():
-        copy_permissions(repository / path.name, path)
-        moves.append((path, repository / path.name))
-    return moves, notes
