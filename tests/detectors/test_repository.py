@@ -118,6 +118,25 @@ def test_a_released_export_keeps_its_files_uncopied_and_its_recipes(yolo_file, t
     assert "trtexec was not found" in script.stderr
 
 
+@pytest.mark.parametrize("stored", ["ensemble", "fused", "tensorrt", "tensorrt_sizes"])
+def test_a_released_repository_takes_a_revision_and_comes_back_whole(stored, yolo_file, tmp_path):
+    out = shutil.copytree(RELEASED / "f86c81d" / stored, tmp_path / "models")
+
+    def described():
+        return {name: (x.number, x.manifest.fused, x.models, x.plans()) for name, x in current_revisions(out).items()}
+
+    files, before = model_files(out), described()
+    name = next(iter(before))
+    assert {model for _, _, models, _ in before.values() for model in models} == {path.parts[0] for path in files}
+
+    export(yolo_file, out, "--name", name, "--keep", 1)
+    assert current_revisions(out)[name].number == 2
+    assert run("rollback", out, name) == 0
+
+    assert {path: content for path, content in model_files(out).items() if "revisions" not in path.parts} == files
+    assert described() == before
+
+
 def test_triton_serves_the_current_revisions_of_the_folder_as_it_is(yolo_file, tmp_path):
     out = shutil.copytree(RELEASED / "2d2f954/yolo", tmp_path / "models")
     released = model_files(out)
@@ -205,7 +224,6 @@ def test_the_current_folder_stays_under_the_shell(yolo_file, tmp_path, monkeypat
 
 def test_a_write_that_fails_names_its_file(yolo_file, tmp_path):
     out = export(yolo_file, tmp_path / "models")
-    (out / "yolo_network/1/model.onnx").write_text("small, for the copy that export takes")
     before = contents(tmp_path)
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (16384, 16384))"
 

@@ -239,6 +239,20 @@ def test_what_a_server_holds_is_its_own_and_is_not_pruned(out, tmp_path):
     assert not (revision.folder / "a" / "revisions").exists()
 
 
+def test_a_servers_copy_has_linked_files_and_does_not_walk_linked_folders(out, tmp_path):
+    (tmp_path / "tuned.pbtxt").write_text("tuned")
+    (out / "a/config.pbtxt").unlink()
+    (out / "a/config.pbtxt").symlink_to("../../tuned.pbtxt")
+    (out / "a/everything").symlink_to("../..")
+    (out / "a/2").symlink_to("1")
+
+    with held(out, "a", tmp_path / "deeper" / "copy") as revision:
+        copy = revision.folder / "a"
+
+    assert ((copy / "config.pbtxt").read_text(), (copy / "config.pbtxt").is_symlink()) == ("tuned", False)
+    assert ((copy / "everything").readlink(), (copy / "2").resolve()) == (tmp_path, copy / "1")
+
+
 def test_a_copy_without_links_or_empty_folders_has_all_revisions(out, tmp_path):
     copy = tmp_path / "copy"
     for path in filter(Path.is_file, out.rglob("*")):  # as git, zip and object stores keep it

@@ -93,7 +93,7 @@ def recorded_command(words: Sequence[str], repository: Path) -> str:
     """With DIR for the repository, which names no path of its own, so that it can be moved."""
     shown = ["boxsieve"]
     for word in words:
-        flag, equals, value = word.rpartition("=") if word.startswith("--out=") else ("", "", word)
+        flag, equals, value = word.partition("=") if word.startswith("--out=") else ("", "", word)
         is_repository = Path(value) == repository and (flag or shown[-1] == "--out")
         shown.append(f"{flag}{equals}DIR" if is_repository else word)
     return shlex.join(shown)

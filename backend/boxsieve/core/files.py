@@ -14,7 +14,8 @@ def link_or_copy(source: Path, target: Path) -> None:
     try:
         target.hardlink_to(source)
     except OSError:  # as on mounted buckets and Windows shares
-        shutil.copyfile(source, target)
+        with naming_failures(target):
+            shutil.copyfile(source, target)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.core.files import MARKER
+from boxsieve.core.files import MARKER, link_or_copy
 from boxsieve.repository.folders import (
     DRAFT,
     PREVIOUS,
@@ -31,7 +31,7 @@ class Draft:
     name: str
     number: int
     folder: Path
-    previous: Revision | None  # a copy of the one that was current when this began
+    previous: Revision | None  # links to the files of the one that was current when this began: only read them
     keep: int
     report: Callable[[str], None]
 
@@ -54,6 +54,7 @@ class Draft:
                 if next_number(self.repository, self.name) > self.number:
                     raise BoxsieveError(f"another machine has exported {self.name} meanwhile: try again")
                 make_current(self.repository, new, self.folder.parent, self.keep, self.report)
+        self.report(f"The current revision of {self.name} is {self.number}")
 
 
 @contextlib.contextmanager
@@ -71,8 +72,8 @@ def new_revision(
             _check_folder(repository)
             number, previous = next_number(repository, name), None
             if name in read_current(repository):
-                with held(repository, name, scratch / PREVIOUS) as previous:
-                    pass  # the copy stays, and this export may prune the original
+                with held(repository, name, scratch / PREVIOUS, link_or_copy) as previous:
+                    pass  # the links stay, and this export may prune the original
         (scratch / DRAFT).mkdir()
         yield Draft(repository, name, number, scratch / DRAFT, previous, keep, report)
 

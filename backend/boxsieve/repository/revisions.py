@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,12 +87,32 @@ def read_recipes(repository: Path) -> list[PlanRecipe]:
     return [recipe for each in current_revisions(repository).values() for recipe in each.plans()]
 
 
+def _copy_file(source: Path, target: Path) -> None:
+    """The mode stays behind, since the source may be read-only."""
+    with naming_failures(target):
+        shutil.copyfile(source, target)
+
+
 @contextlib.contextmanager
-def held(repository: Path, name: str, into: Path) -> Iterator[Revision]:
+def held(
+    repository: Path, name: str, into: Path, copy_file: Callable[[Path, Path], None] = _copy_file
+) -> Iterator[Revision]:
     """Copy a detector's current models, and keep that revision from being pruned until the block ends.
 
-    Links would not do: an edit would reach them, and Triton takes a change in a file's count of links for an edit.
+    Hard links would not do for a server: an edit would reach them, and Triton takes a new link to a file for an edit.
     """
+
+    def copy(source: Path, target: Path) -> None:
+        target.mkdir()
+        for path in source.iterdir():
+            if path.is_file():
+                copy_file(path.resolve(), target / path.name)
+            elif path.is_symlink() and path.is_dir():  # it may lead to a whole data set, or in a circle
+                stays_within = path.resolve().is_relative_to(repository.resolve())
+                (target / path.name).symlink_to(path.readlink() if stays_within else path.resolve())
+            elif path.is_dir() and path != repository / name / HISTORY:
+                copy(path, target / path.name)
+
     with contextlib.ExitStack() as locks:
         with locked(repository, fcntl.LOCK_SH):
             revision = read_current(repository).get(name)
@@ -101,22 +121,10 @@ def held(repository: Path, name: str, into: Path) -> Iterator[Revision]:
             into.mkdir(parents=True, exist_ok=True)
             for model in revision.models:
                 locks.enter_context(locked(repository / model, fcntl.LOCK_SH))  # it follows the folder's moves
-                _copy(repository / model, into / model, HISTORY if model == name else None)
+                copy(repository / model, into / model)
             if (manifest := repository / revision.manifest.file_name).exists():
-                _copy(manifest, into / manifest.name)
+                copy_file(manifest, into / manifest.name)
         yield revision._replace(folder=into)
-
-
-def _copy(source: Path, target: Path, without: str | None = None) -> None:
-    """Follow links, and leave the modes behind: the source may be read-only."""
-    if source.is_dir():
-        target.mkdir()
-        for path in source.iterdir():
-            if path.name != without:
-                _copy(path, target / path.name)
-    elif source.is_file():
-        with naming_failures(target):
-            shutil.copyfile(source, target)
 
 
 def read_current(repository: Path) -> dict[str, Revision]:
