@@ -25,8 +25,8 @@ _CROWDED_SECONDS = 0.25  # after two runs have met. A busy neighbour is often be
 class Sessions:
     """One graph's. With `threads`, or outside a server, there is only the one that spins."""
 
-    def __init__(self, graph: Path, threads: int, server_pid: int | None) -> None:
-        self._graph, self._threads = graph, threads or usable_cores()
+    def __init__(self, graph: Path, threads: int, server_pid: int | None, any_size: bool = False) -> None:
+        self._graph, self._threads, self._any_size = graph, threads or usable_cores(), any_size
         self._neighbours = None if server_pid is None else Neighbours(server_pid)
         self._loaded_file = _identity(graph)
         self.spinning = self._load(spins=True)
@@ -57,6 +57,7 @@ class Sessions:
         onnxruntime = import_extra("onnxruntime", "server")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._threads
+        options.enable_mem_pattern = not self._any_size  # it would keep a plan, and a block, for each size
         options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
         options.add_session_config_entry("session.force_spinning_stop", "1")  # the next step needs the cores
         if self._neighbours is not None:

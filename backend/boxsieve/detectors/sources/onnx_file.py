@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from boxsieve.core.class_names import names_by_class
+from boxsieve.core.cores import usable_cores
 from boxsieve.core.errors import BoxsieveError, import_extra
 from boxsieve.detectors.edits.batches import with_batch_axes
 from boxsieve.detectors.graphs import NodeList, Tensor, dependents, extract, in_words, with_nodes, with_prefix
@@ -175,7 +176,7 @@ class OnnxFile:
         inputs = [Tensor(name, value.dtype, value.shape[1:]).declaration(len(value)) for name, value in feeds.items()]
         part = extract(self.model, inputs, [onnx.ValueInfoProto(name=name) for name in names])
         quiet = onnxruntime.SessionOptions()
-        quiet.log_severity_level = 4
+        quiet.log_severity_level, quiet.intra_op_num_threads = 4, usable_cores()
         try:
             session = onnxruntime.InferenceSession(part.SerializeToString(), quiet, providers=["CPUExecutionProvider"])
             return dict(zip(names, session.run(names, dict(feeds)), strict=True))
