@@ -12,7 +12,7 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 
 from boxsieve.backend.triton_config import read_config
-from boxsieve.bench import gpu_rig, letterbox, photo_models
+from boxsieve.bench import gpu_rig, photo_models
 from boxsieve.bench.torch_network import INPUT, write_network
 from boxsieve.detectors.export import export
 from boxsieve.launcher import repositories
@@ -28,7 +28,7 @@ from tests.devices import gpu_device
 from tests.serving.live import Client, metric, wait_for
 
 PHOTOS = [encode(photo(name), "JPEG") for name in ("coffee", "astronaut", "chelsea")]
-TENSORS = [letterbox.prepare_in_process(each)[0] for each in PHOTOS]
+TENSORS = [photo_models.prepare_in_process(each)[0] for each in PHOTOS]
 REQUESTS = {"": [as_request(each) for each in PHOTOS], "_tensor": [{INPUT: each} for each in TENSORS]}
 PIXELS = 0.2  # a GPU's convolutions round to TF32
 

@@ -8,8 +8,7 @@ import onnxruntime
 import torch
 from torchvision import ops
 
-from boxsieve.bench.letterbox import prepare_in_process
-from boxsieve.bench.photo_models import IOU_THRESHOLD, MAX_DETECTIONS, SCORE_THRESHOLD, yolox_cells
+from boxsieve.bench.photo_models import IOU_THRESHOLD, MAX_DETECTIONS, SCORE_THRESHOLD, prepare_in_process, yolox_cells
 
 OutputArrays = dict[str, np.ndarray]
 

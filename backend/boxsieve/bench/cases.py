@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from boxsieve.bench import answers, host_peers, inputs
-from boxsieve.bench import torchvision_peers as vision
+from boxsieve.bench import answers, inputs, peers
 from boxsieve.bench.answers import Reader, per_image
 
 
@@ -34,7 +33,7 @@ def _vision(run: Callable[..., Any], read: Reader, **settings: Any) -> Peer:
 
 def _onnx(name: str, make_inputs: Callable[..., inputs.Inputs], per_class: int, threshold: float) -> Case:
     parameters = {"max_output_boxes_per_class": per_class, "iou_threshold": 0.5, "score_threshold": threshold}
-    run = partial(host_peers.onnx_runtime, per_class=per_class, threshold=threshold)
+    run = partial(peers.onnx_runtime, per_class=per_class, threshold=threshold)
     peer = Peer("ONNX Runtime", run, answers.selected_indices)
     return Case(name, "onnx_nms", make_inputs, parameters, answers.selected_indices, peer)
 
@@ -46,13 +45,13 @@ def _scene(name: str, times: int = 1) -> Case:
 
 def _efficient(threshold: float) -> Case:
     parameters = {"score_threshold": threshold, "max_output_boxes": 300}
-    peer = _vision(vision.all_classes, per_image(2), threshold=threshold, limit=300)
+    peer = _vision(peers.all_classes, per_image(2), threshold=threshold, limit=300)
     return Case(f"dense {threshold}", "efficient_nms", inputs.dense, parameters, answers.detections, peer)
 
 
 def _nms(name: str, operator: str, make_inputs: Callable[..., inputs.Inputs]) -> Case:
     return Case(
-        name, operator, make_inputs, {"iou_threshold": 0.5}, answers.kept_indices, _vision(vision.nms, per_image(1))
+        name, operator, make_inputs, {"iou_threshold": 0.5}, answers.kept_indices, _vision(peers.nms, per_image(1))
     )
 
 
@@ -69,7 +68,7 @@ WORKLOADS = (
         inputs.rpn,
         {"pre_nms_top_n": 6000, "post_nms_top_n": 1000, "nms_thresh": 0.7},
         answers.proposals,
-        _vision(vision.proposals, per_image(1), **_RPN),
+        _vision(peers.proposals, per_image(1), **_RPN),
     ),
     Case(
         "roi_head",
@@ -77,11 +76,11 @@ WORKLOADS = (
         inputs.roi_head,
         _BOX_HEAD,
         answers.box_head,
-        _vision(vision.box_head, _UNORDERED),
+        _vision(peers.box_head, _UNORDERED),
     ),
     _DENSE_ONNX,
     _efficient(0.25),
-    Case("dense 0.25", "yolo_nms", inputs.dense_yolo, {}, answers.detections, _vision(vision.yolo, per_image(2))),
+    Case("dense 0.25", "yolo_nms", inputs.dense_yolo, {}, answers.detections, _vision(peers.yolo, per_image(2))),
     _onnx("crowd", inputs.crowd, 30_000, 0.0),
 )
 
@@ -97,7 +96,7 @@ HARD = (
         inputs.roi_head_whole_pixels,
         {**_BOX_HEAD, "soft_nms_enabled": True, "soft_nms_method": "gaussian"},
         answers.box_head,
-        Peer("OpenCV", host_peers.opencv_soft, _UNORDERED),
+        Peer("OpenCV", peers.opencv_soft, _UNORDERED),
     ),
     Case(
         "rotated",
@@ -105,7 +104,7 @@ HARD = (
         inputs.rotated_list,
         {"iou_threshold": 0.5, "unit": "degrees", "clockwise": True},
         answers.kept_indices,
-        Peer("OpenCV", host_peers.opencv_rotated, per_image(1)),
+        Peer("OpenCV", peers.opencv_rotated, per_image(1)),
     ),
     Case(
         "FPN levels",
@@ -113,7 +112,7 @@ HARD = (
         inputs.fpn,
         {},
         answers.proposals,
-        _vision(vision.fpn_proposals, per_image(1)),
+        _vision(peers.fpn_proposals, per_image(1)),
     ),
 )
 
@@ -127,7 +126,7 @@ OTHER_OPERATORS = (
         inputs.dense_shared_boxes,
         {"max_output_size_per_class": 100, "max_total_size": 100, "score_threshold": 0.05, "clip_boxes": False},
         answers.combined,
-        _vision(vision.all_classes, answers.classes_and_boxes, threshold=0.05, limit=100),
+        _vision(peers.all_classes, answers.classes_and_boxes, threshold=0.05, limit=100),
     ),
     Case(
         "rpn",
@@ -135,7 +134,7 @@ OTHER_OPERATORS = (
         inputs.caffe2_rpn,
         {"post_nms_topN": 1000, "min_size": 1.0, "legacy_plus_one": False},
         answers.caffe2_proposals,
-        _vision(vision.grid_proposals, per_image(1), **_RPN),
+        _vision(peers.grid_proposals, per_image(1), **_RPN),
     ),
     Case(
         "81,000 boxes",
@@ -143,7 +142,7 @@ OTHER_OPERATORS = (
         inputs.roi_deltas,
         {"weights": (10.0, 10.0, 5.0, 5.0), "legacy_plus_one": False},
         answers.decoded_boxes,
-        _vision(vision.decode_boxes, per_image(1)),
+        _vision(peers.decode_boxes, per_image(1)),
     ),
     Case(
         "3,000 boxes",
@@ -151,7 +150,7 @@ OTHER_OPERATORS = (
         inputs.retinanet,
         {"nms_thresh": 0.5, "detections_per_im": 100},
         answers.retinanet,
-        _vision(vision.retinanet, per_image(1)),
+        _vision(peers.retinanet, per_image(1)),
     ),
     Case(
         "8,400 rows",
@@ -159,7 +158,7 @@ OTHER_OPERATORS = (
         inputs.tvm_rows,
         {"score_threshold": 0.01},
         answers.valid_rows,
-        _vision(vision.valid_rows, per_image(1)),
+        _vision(peers.valid_rows, per_image(1)),
     ),
     Case(
         "3,000 boxes",
@@ -167,7 +166,7 @@ OTHER_OPERATORS = (
         inputs.tvm_valid_rows,
         {},
         answers.tvm_indices,
-        _vision(vision.rows_by_id, per_image(1)),
+        _vision(peers.rows_by_id, per_image(1)),
     ),
     _nms("3,000 boxes", "batched_nms", inputs.labelled_box_list),
     _nms("3,000 boxes", "nms", inputs.box_list),

@@ -20,9 +20,8 @@ import numpy as np
 import tritonclient.grpc as grpc
 
 from boxsieve.bench.gpu_rig import GpuRig
-from boxsieve.bench.letterbox import prepare_in_process
 from boxsieve.bench.perf_analyzer import Load
-from boxsieve.bench.photo_models import ENSEMBLE, FUSED, photo_sets
+from boxsieve.bench.photo_models import ENSEMBLE, FUSED, photo_sets, prepare_in_process
 from boxsieve.bench.photo_requests import Measurement, PhotoSets, ask
 from boxsieve.bench.timing import TimedCall, interleaved_milliseconds
 from boxsieve.bench.torch_network import INPUT, write_network

@@ -25,10 +25,10 @@ class TritonPythonModel:
             return
         import torch
 
-        from boxsieve.bench import by_hand, inputs, torchvision_peers
+        from boxsieve.bench import by_hand, inputs, peers
 
         torch.set_num_threads(1)  # with its default the instances fight over the cores
-        self._torch, self._peers = torch, torchvision_peers
+        self._torch, self._peers = torch, peers
         self._anchors = torch.from_numpy(inputs.rpn(1, 0)["anchors"])
         detector = getattr(by_hand, self._job, None)
         self._detector = detector and detector(Path(__file__).with_name("network.onnx"))

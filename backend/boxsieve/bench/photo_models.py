@@ -1,4 +1,4 @@
-"""The models and photos of the benchmarks of whole requests."""
+"""The photos, their baseline and the models of the benchmarks of whole requests."""
 
 import io
 import shutil
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 from PIL import Image
 
 from boxsieve.bench import inputs
-from boxsieve.bench.letterbox import SIDE
 from boxsieve.configs.config_text import write_model
 from boxsieve.configs.scheduling import INSTANCES
 from boxsieve.core.errors import BoxsieveError, import_extra
@@ -25,6 +25,7 @@ SCORE_THRESHOLD, IOU_THRESHOLD, MAX_DETECTIONS = 0.25, 0.45, 300
 OPTIONS = Options(
     num_classes=80, score_threshold=SCORE_THRESHOLD, iou_threshold=IOU_THRESHOLD, max_detections=MAX_DETECTIONS
 )
+SIDE, _GREY = 640, (114, 114, 114)
 _FULL_HD = (1920, 1080)
 
 
@@ -41,6 +42,25 @@ def photo_sets(paths: Sequence[Path]) -> dict[str, list[bytes]]:
     except ValueError as error:
         raise BoxsieveError(f"--photos: {error}") from error
     return {"photos": given, "1080p": [_as_jpeg(photo.resize(_FULL_HD)) for photo in photos]}
+
+
+def prepare_in_process(encoded: bytes) -> tuple[np.ndarray, float, tuple[int, int], tuple[int, int]]:
+    """The baseline: OpenCV's decode, resize and border, then NumPy's float32 planes.
+
+    Also returns the scale, the left and top borders, and the photo's width and height.
+    """
+    photo = np.asarray(cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR))
+    size, scale = (photo.shape[1], photo.shape[0]), SIDE / max(photo.shape[:2])
+    width, height = (max(round(side * scale), 1) for side in size)
+    if (width, height) != size:
+        photo = cv2.resize(photo, (width, height), interpolation=cv2.INTER_LINEAR)
+    left, top = (SIDE - width) // 2, (SIDE - height) // 2
+    canvas = cv2.copyMakeBorder(
+        photo, top, SIDE - height - top, left, SIDE - width - left, cv2.BORDER_CONSTANT, value=_GREY
+    )
+    planes = np.ascontiguousarray(canvas[..., ::-1].transpose(2, 0, 1), np.float32)
+    planes /= 255
+    return planes[None], scale, (left, top), size
 
 
 def write_free_head(path: Path) -> Path:

@@ -12,8 +12,14 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc as grpc
 
-from boxsieve.bench.letterbox import prepare_in_process
-from boxsieve.bench.photo_models import ENSEMBLE, FUSED, SERVED_FORMS, photo_sets, write_free_head_models
+from boxsieve.bench.photo_models import (
+    ENSEMBLE,
+    FUSED,
+    SERVED_FORMS,
+    photo_sets,
+    prepare_in_process,
+    write_free_head_models,
+)
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.server import Server
 

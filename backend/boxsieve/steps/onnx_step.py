@@ -42,7 +42,9 @@ class OnnxStep:
         self._batch_axes = 1 if config.max_batch_size else 0
         self._normalizer = _normalizer_for(config) if PIXELS in config.inputs else None
         config.reject_unread_parameters()
-        self._sessions = Sessions(config.version_folder / GRAPH_FILE, threads, config.server_pid, bool(self._free_inputs))
+        self._sessions = Sessions(
+            config.version_folder / GRAPH_FILE, threads, config.server_pid, bool(self._free_inputs)
+        )
         self._own_cores = 1 if threads or config.server_pid is None else math.ceil(usable_cores() / config.instances)
         self._outputs, session = list(config.outputs), self._sessions.spinning
         inputs = [each.name for each in session.get_inputs()] + ([PIXELS, PLACEMENT] if self._normalizer else [])
