@@ -2,13 +2,18 @@
 
 import os
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 
 from boxsieve.configs.config_text import write_model
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.installation import BACKEND_ENTRY, set_up_triton
+from boxsieve.launcher.repositories import Repositories
 from boxsieve.launcher.server import Server
+from boxsieve.launcher.snapshot import Snapshot
+from boxsieve.tensorrt.runtime import load_plan
 from boxsieve.tensorrt.script import BUILD_SCRIPT, build_script
 
 TENSOR = {"name": "x", "data_type": "TYPE_FP32", "dims": [1]}
@@ -82,3 +87,15 @@ def test_a_plan_that_tritons_own_backend_refuses_gets_the_command(
     command = f"boxsieve build {shlex.quote(str(export))}, or {shlex.quote(str(export / BUILD_SCRIPT))} --rebuild"
     assert str(caught.value).endswith(command) is gives_command
     assert complaint in str(caught.value)
+
+
+def test_an_error_names_the_repository_and_not_the_servers_copy(tmp_path):
+    export = shutil.copytree(Path(__file__).parents[1] / "released/f86c81d/tensorrt", tmp_path / "my models")
+    snapshot = Snapshot(Repositories([export], ["fused"]), tmp_path, is_watched=False)
+    with snapshot:
+        snapshot.take()
+        with pytest.raises(BoxsieveError) as caught:
+            load_plan(snapshot.folder / "fused/1/network/model.plan")
+        message = snapshot.in_users_terms(str(caught.value))
+    assert message.startswith(f"{export}/fused/1/network/model.plan is missing")
+    assert message.endswith(f"boxsieve build {shlex.quote(str(export))}")
