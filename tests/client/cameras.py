@@ -71,7 +71,8 @@ class HttpCamera:
         self.frames_each, self.stalls = None, False
         self.starts, self.has_hung_up, self._stopped = [], threading.Event(), threading.Event()
         handler = type("Handler", (BaseHTTPRequestHandler,), {"do_GET": lambda each: self._answer(each)})
-        handler.log_message = lambda *_: None
+        self.requests = []
+        handler.log_message = lambda _, *line: self.requests.append(line)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)

@@ -192,6 +192,21 @@ def test_a_stream_gives_whole_frames_though_most_are_dropped(kind, follow, stand
     assert not caplog.text
 
 
+@pytest.mark.parametrize(
+    ("format", "muxer"),
+    [("mpegts", {}), ("flv", {}), ("matroska", {"live": "1"}), ("mp4", {"movflags": "frag_keyframe+empty_moov"})],
+)
+def test_a_container_over_http_is_followed(format, muxer, client, tmp_path):
+    clip = write_clip(tmp_path / "clip", pictures(30, 128, 96) * 4, format, muxer=muxer, sound=format != "mp4")
+    whole, data = [np.asarray(each.picture) for each in read(clip)[0]], clip.read_bytes()
+
+    with HttpCamera([data], rate=0.01, content_type="application/octet-stream") as camera:
+        camera.frames_each = 1
+        frame, _ = next(client.detect_live(MODEL, camera.url))
+
+    assert any(np.array_equal(frame, each) for each in whole)
+
+
 def test_closing_hangs_up(follow, camera):
     follow(camera.url, 1)
 
@@ -362,8 +377,13 @@ def test_a_cameras_certificate_is_checked(client, tmp_path, monkeypatch):
     with HttpCamera(motion_jpeg(film("mjpeg")), tls=tls) as camera:
         with pytest.raises(ConnectionError, match="cannot be read"):
             next(client.detect_live(MODEL, camera.url))
-        assert not camera.starts
+        with pytest.raises(ConnectionError, match="cannot be read"):
+            next(client.detect_live(MODEL, camera.url.replace("https", "rtsps")))
+        assert not camera.requests
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        with pytest.raises(ConnectionError):  # it is trusted, but speaks no RTSP
+            next(client.detect_live(MODEL, camera.url.replace("https", "rtsps")))
+        assert "RTSP/1.0" in str(camera.requests)
         assert next(client.detect_live(MODEL, camera.url))[0].shape == BLACK.shape
 
 
