@@ -14,7 +14,7 @@ from gi.repository import GLib, Gst, GstRtspServer  # noqa: E402
 
 PIPELINE = (
     "( appsrc name=film is-live=true do-timestamp=true format=time"
-    " caps=video/x-h264,stream-format=byte-stream,alignment=au ! rtph264pay name=pay0 config-interval=-1 )"
+    " caps=video/x-h264,stream-format=byte-stream,alignment=au ! rtph264pay name=pay0 )"
 )
 
 

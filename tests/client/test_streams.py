@@ -34,7 +34,7 @@ from tests.test_manual import DOCS, blocks
 BLACK = np.zeros((96, 128, 3), np.uint8)
 RECIPES_URL = "rtsp://admin:password@camera.local/stream"
 CAMERAS = {
-    "RTSP": lambda: RtspCamera(film("libx264")),
+    "RTSP": lambda: RtspCamera(film("libx264", slices="2")),
     "Motion JPEG": lambda: HttpCamera(motion_jpeg(film("mjpeg"))),
     "H.264 with B-frames and open groups": lambda: HttpCamera(
         film("libx264", bf="2", **{"x264-params": "open-gop=1:b-adapt=0:scenecut=0"}), content_type="video/h264"
@@ -389,19 +389,15 @@ def test_a_cameras_certificate_is_checked(client, tmp_path, monkeypatch):
 
 def started(stand_in, *words):
     command = [Path(sys.executable).with_name("boxsieve"), "detect", *words, "--model", MODEL, "--url", stand_in.url]
-    return subprocess.Popen(
-        [*command, "--json"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
-    )
+    command = ["env", "--default-signal=INT", *command, "--json"]  # a shell's background job ignores it
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def interrupted(process, number):
     """Return the exit status, the lines and standard error."""
     with process:
         lines = [process.stdout.readline() for _ in range(5)]
+        assert all(lines), process.stderr.read()
         process.send_signal(number)
         lines += process.stdout.readlines()
         return process.wait(PATIENCE), [json.loads(each) for each in lines], process.stderr.read()

@@ -12,14 +12,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import av
-import av.logging
 import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
 from boxsieve.client.live import Arrival, Backlog, LiveFrame
 from boxsieve.client.session import Run
-from boxsieve.client.video.damage import DamageError, raising_on_damage
+from boxsieve.client.video.damage import DamageError, Log, captured_log, raising_on_damage
 from boxsieve.client.video.decoder import checking_decoder
 from boxsieve.client.video.reader import presentation, to_picture
 from boxsieve.core.errors import BadValueError
@@ -104,7 +103,8 @@ class LiveStream:
     def _live_frame(self, frame: av.VideoFrame, arrival: Arrival) -> LiveFrame:
         name = f"{self._name}, frame {arrival.number}"
         try:
-            picture = to_picture(frame, presentation(frame)[0], self._reformatter)
+            with captured_log():
+                picture = to_picture(frame, presentation(frame)[0], self._reformatter)
         except av.FFmpegError as error:
             raise BadValueError(name, f"it cannot be converted to RGB: {error.strerror}") from None
         return LiveFrame(np.array(picture), self._run.read(picture)._replace(name=name), arrival)
@@ -130,7 +130,8 @@ class LiveStream:
     def _receive(self) -> str:
         """Fill the backlog from one connection, and return why that ended."""
         try:
-            with av.logging.Capture() as lines, self._open() as container:  # FFmpeg's log quotes passwords
+            # FFmpeg's log quotes passwords. And PyAV fails if another thread turns it off while this one writes.
+            with captured_log() as lines, self._open() as container:
                 decoder, waiting_bytes = checking_decoder(_video_of(container)), 0
                 for packet in _video_packets(container, lines):
                     if self._backlog.has_ended.is_set():
@@ -177,7 +178,7 @@ def _video_of(container: InputContainer) -> av.VideoStream:
     return container.streams.video[0]
 
 
-def _video_packets(container: InputContainer, log: list[tuple[int, str, str]]) -> Iterator[av.Packet]:
+def _video_packets(container: InputContainer, log: Log) -> Iterator[av.Packet]:
     video, last = _video_of(container).index, time.monotonic()
     for packet in container.demux():
         log.clear()
