@@ -15,6 +15,10 @@ fetch_compose() {
   micromamba create --quiet --yes --prefix "$1" --channel conda-forge docker-compose
 }
 
+fetch_prometheus() {
+  micromamba create --quiet --yes --prefix "$1" --channel conda-forge prometheus
+}
+
 # Makes an environment of Python 3.12, which NVIDIA's image has, with what the remaining arguments ask pip for.
 python312_with() {
   local folder=$1 python
@@ -70,6 +74,7 @@ PATH="$PATH:/usr/sbin" command -v haproxy >/dev/null || provide_packages HAProxy
 /usr/bin/python3 tests/client/rtsp_camera.py --check 2>/dev/null ||
   provide_packages "GStreamer's RTSP server" gir1.2-gst-rtsp-server-1.0 gstreamer1.0-plugins-good python3-gi >&2
 docker compose version >/dev/null 2>&1 || fetch_once compose
+fetch_once prometheus
 fetch_once numpy1 pyproject.toml
 fetch_once numpy2 pyproject.toml
 fetch_once numpy2_package

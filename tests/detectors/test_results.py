@@ -1,5 +1,6 @@
 """Keypoints and masks from an exported file to `detect`: through Triton, fused, and on the emulated GPU."""
 
+import copy
 import json
 
 import numpy as np
@@ -9,9 +10,10 @@ from pycocotools import mask as coco
 
 from boxsieve.client.detections import Detection
 from boxsieve.client.drawing import draw_detections
+from boxsieve.launcher.ensemble_repairs import repair_ensembles
 from boxsieve.launcher.server import Server
 from tests.detectors.emulated_server import EmulatedServer
-from tests.detectors.repositories import FOR_TENSORRT, export, run
+from tests.detectors.repositories import FOR_TENSORRT, export, read_configs, run
 from tests.detectors.samples import as_request, encode, photo
 from tests.detectors.tiny_detectors import TinyHead, save, with_points, with_prototypes
 from tests.serving.live import Client
@@ -69,6 +71,32 @@ def test_a_tensor_model_gives_keypoints_on_the_canvas_and_no_masks(files):
     assert pose["detection_extras"].any()
     np.testing.assert_array_equal(pose["detection_keypoints"].reshape(1, 20, 6), pose["detection_extras"])
     assert {"protos", "detection_extras", "detection_masks"} - seg.keys() == {"detection_masks"}
+
+
+@pytest.mark.parametrize("flags", [(), FOR_TENSORRT], ids=["cpu", "tensorrt"])
+@pytest.mark.parametrize("name", ["pose", "seg"])
+def test_an_ensemble_as_it_is_written_needs_no_repair(name, flags, files, tmp_path):
+    """So a plain Triton too gives any subset of its outputs, and knows its classes by name."""
+    written = read_configs(export(files[name], tmp_path / "models", *FLAGS, *flags))
+    repaired = copy.deepcopy(written)
+    repair_ensembles(repaired)
+
+    assert repaired == written
+    for ensemble in written[name], written[f"{name}_tensor"]:
+        read = {tensor for step in ensemble.ensemble_scheduling.step for tensor in step.input_map.values()}
+        assert read.isdisjoint(output.name for output in ensemble.output)
+
+
+def test_detect_chooses_classes_by_name_and_id(server, tmp_path, capsys):
+    def labels(*flags):
+        assert run("detect", tmp_path / "photo.png", "--model", "pose", "--url", server.grpc_url, "--json", *flags) == 0
+        return {each["label"] for each in json.loads(capsys.readouterr().out)["detections"]}
+
+    PHOTO.save(tmp_path / "photo.png")
+    everything = ("--score-threshold", 0)
+    assert (labels(*everything, "--classes", "b"), labels(*everything, "--classes", 2)) == ({"b"}, {"c"})
+    assert run("detect", tmp_path / "photo.png", "--model", "pose", "--url", server.grpc_url, "--classes", "bb") == 1
+    assert "the nearest are 'b'" in capsys.readouterr().err
 
 
 def test_detect_prints_keypoints_and_masks_in_the_photos_pixels(server, tmp_path, capsys):

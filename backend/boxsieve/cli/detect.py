@@ -19,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print one line of JSON per photo or frame")
     add("--draw", type=Path, metavar="DIR", help="save each photo or video there with labelled boxes")
+    add("--classes", nargs="+", metavar="CLASS", help="only these names or ids, chosen before NMS and the limit")
     client_flags.add_client_flags(parser, "For these requests, in place of the model's defaults.")
 
 

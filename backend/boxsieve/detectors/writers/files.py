@@ -9,6 +9,7 @@ from boxsieve.detectors.pipeline import GraphStep, Pipeline
 from boxsieve.detectors.runtimes import runtime_for
 from boxsieve.detectors.stored_pipeline import pipeline_as_data
 from boxsieve.detectors.writers import ensemble, fused
+from boxsieve.detectors.writers.onward import with_onward_tensors
 from boxsieve.repository.manifest import Manifest
 from boxsieve.tensorrt.recipes import GRAPH_FILE
 
@@ -19,6 +20,8 @@ def write_models(repository: Path, pipeline: Pipeline, manifest: Manifest) -> Ma
     The graphs must have had the edits of the manifest's runtime.
     """
     writer, runtime = fused if manifest.fused else ensemble, runtime_for(manifest.target)
+    if not manifest.fused:
+        pipeline = with_onward_tensors(pipeline)
     configs = writer.configs(pipeline, manifest.name, runtime, manifest.revision)
     for config in configs:
         # Triton needs the version folder, and git, zip and object stores drop an empty one.

@@ -16,7 +16,7 @@ from boxsieve.steps import preprocess
 from boxsieve.steps.canvas_config import IMAGES, canvas_parameters
 from boxsieve.steps.finish.base import BOXES, SIZE, TRANSFORM
 from boxsieve.steps.further_inputs import FURTHER_INPUTS
-from boxsieve.steps.model_config import REVISION, TensorConfig
+from boxsieve.steps.model_config import ONWARD, REVISION, TensorConfig
 
 Config = dict[str, Any]
 Dims = tuple[int, ...]
@@ -36,11 +36,19 @@ def step_configs(pipeline: Pipeline, name: str, runtime: Runtime, revision: int)
         else:
             config = _operator_config(step, f"{name}_{step.name}", pipeline, runtime)
             config["parameters"] |= raised_limits(config, {key: largest[each] for key, each in step.sources.items()})
+        if not isinstance(step, GraphStep):
+            _repeat_outputs(step.name, config, pipeline)
             largest |= _output_dims(step.name, config)
         models[step.name] = config
     models[pipeline.detection_step]["output"].append({"name": REVISION, "data_type": "TYPE_INT32", "dims": [1]})
     models[pipeline.detection_step]["parameters"][REVISION] = revision
     return models
+
+
+def _repeat_outputs(step: str, config: Config, pipeline: Pipeline) -> None:
+    read = {source for each in pipeline.steps for source in each.sources.values()}
+    repeats = [each | {"name": each["name"] + ONWARD} for each in config["output"]]
+    config["output"] += [each for each in repeats if f"{step}.{each['name']}" in read]
 
 
 def _output_dims(step: str, config: Config, known: Mapping[str, Dims] | None = None) -> dict[str, Dims]:
