@@ -1,10 +1,22 @@
 """Exact, fast proposals and non-maximum suppression on CUDA and CPU."""
 
+from collections.abc import Mapping as _Mapping
+
 from boxsieve import ops as _ops
 from boxsieve import padded
+from boxsieve.ops.operator import Operator as _Operator
 from boxsieve.ops.results import Detections, Proposals
 
 __version__ = "0.1.0"
+
+
+def _call_custom_op(name: str, padded: bool, result: object, arguments: _Mapping[str, object]) -> object:
+    from boxsieve.torch.custom_ops import call_custom_op  # here, since it imports torch
+
+    return call_custom_op(name, padded, result, arguments)
+
+
+_Operator.call_custom_op = _call_custom_op
 
 box_with_nms_limit = _ops.caffe2_nms.box_with_nms_limit.function(_ops.caffe2_nms.BoxesWithNmsLimit)
 bbox_transform = _ops.caffe2_proposals.bbox_transform.function(_ops.caffe2_proposals.TransformedBoxes)

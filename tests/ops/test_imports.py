@@ -1,6 +1,7 @@
 """The package stays light to import, and its layers depend on each other in one direction."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -34,12 +35,8 @@ def test_importing_and_calling_loads_no_framework():
 
 
 def _imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for parts in ((prefix + alias.name).split(".") for alias in node.names):
-                if parts[0] == "boxsieve" and len(parts) > 1 and parts[1] in RANKS:
-                    yield parts[1]
+    names = (name.split(".") for name in _imported_names(path))
+    return {parts[1] for parts in names if parts[0] == "boxsieve" and len(parts) > 1 and parts[1] in RANKS}
 
 
 def test_imports_point_one_way():
@@ -50,5 +47,21 @@ def test_imports_point_one_way():
         for imported in _imported_layers(path)
         if RANKS[imported] > RANKS[layer] or {layer, imported} == {"cpu", "cuda"}
     }
-    # Only for torch's tracers and wrappers does a public function hand its call to the custom op.
-    assert wrong <= {("ops/operator.py", "torch")}
+    assert not wrong
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    imports = {
+        name: {each for each in _imported_names(path) if each in modules} - {name} for name, path in modules.items()
+    }
+    assert imports["boxsieve.core.plan"] > {"boxsieve.core.job"}
+    graphlib.TopologicalSorter(imports).prepare()  # its error shows the circle
+
+
+def _imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))

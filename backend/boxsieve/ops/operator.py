@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, ClassVar, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 
@@ -49,6 +49,9 @@ class Operator(Generic[P]):
     of them is accepted, and that the exact result is `Placement.TRIMMED`. One plan then serves a range of counts.
     """
 
+    # For calls that only torch can serve. Its custom ops are made from the operators, so the package joins the two.
+    call_custom_op: ClassVar[Callable[[str, bool, Any, Mapping[str, Any]], Any]]
+
     def __init__(
         self,
         describe: Callable[P, Job],
@@ -83,9 +86,7 @@ class Operator(Generic[P]):
                     return run_alone(self.prepare(arguments, padded=padded))
                 except NeedsDispatcher:
                     pass
-            from boxsieve.torch.custom_ops import call_custom_op
-
-            return call_custom_op(self.name, padded, result, arguments)
+            return Operator.call_custom_op(self.name, padded, result, arguments)
 
         function.__signature__ = self.signature.replace(return_annotation=result)  # type: ignore[attr-defined]
         function.__module__ = "boxsieve.padded" if padded else "boxsieve"  # where pickle finds it

@@ -14,12 +14,11 @@ from boxsieve.cpu.spaces import NUMPY
 from boxsieve.ops import OPERATORS
 from boxsieve.ops.operator import Call, Operator
 from boxsieve.ops.request_parameters import ClassIds, read_overrides
-from boxsieve.steps.declared_sizes import small_request
 from boxsieve.steps.limits import OperatorLimits, read_limits, read_seconds
 from boxsieve.steps.model_config import CLASS_NAMES, ModelConfig, TensorConfig
 from boxsieve.steps.operator_settings import check_thresholds, configured
 from boxsieve.steps.step import Request
-from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, TensorSpec, inputs_of
+from boxsieve.steps.tensors import FP16, FP32, INT32, SERVED, TensorSpec, inputs_of, small_request
 
 _INPUT_TYPES = {FP32: "float32", FP16: "float16", "TYPE_FP64": "float64", INT32: "int32", "TYPE_INT64": "int64"}
 _MOST_CLASSES_WITH_FEWER_BOXES = 256  # a hand-made input may be so; a real head has more boxes than classes

@@ -3,8 +3,10 @@
 Shapes leave out the batch axis. A letter is a size that each request chooses: see `core/operand.py`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from boxsieve.steps.model_config import TensorConfig
 
 FP32, FP16, INT32 = "TYPE_FP32", "TYPE_FP16", "TYPE_INT32"
 Keywords = Mapping[str, Any]  # all of an operator's keywords, defaults included
@@ -211,3 +213,36 @@ def inputs_of(operator: str, keywords: Keywords) -> tuple[TensorSpec, ...]:
         for tensor in _RPN
     ]
     return (*per_level, *inputs[len(_RPN) :])
+
+
+_TIES = [("DA", "A", "D"), ("KD", "C", "D"), ("DR", "R")]  # a product, and the sizes that it follows from
+
+
+class SmallRequest(NamedTuple):
+    """One within the sizes that a config fixes, with which a load finds out whether any could be served."""
+
+    shapes: dict[str, tuple[int, ...]]  # of one image
+    is_exact: bool  # the config admits no other shapes
+    is_telling: bool  # if these shapes do not fit, none do. Not so where only some of the tied sizes are fixed
+
+
+def small_request(
+    tensors: Sequence[TensorSpec], declared: Mapping[str, TensorConfig], sample: Mapping[str, int]
+) -> SmallRequest:
+    """`sample` has the sizes for axes that the config leaves free."""
+    if not any(-1 in declared[tensor.name].dims for tensor in tensors):
+        return SmallRequest({tensor.name: (1, *declared[tensor.name].dims) for tensor in tensors}, True, True)
+    # An input in another of the operator's forms, such as boxes for each class, is tried in the usual one.
+    given = {
+        tensor.name: dims if len(dims := declared[tensor.name].dims) == len(tensor.shape) else (-1,) * len(tensor.shape)
+        for tensor in tensors
+    }
+    axes = [pair for tensor in tensors for pair in zip(tensor.shape, given[tensor.name], strict=True)]
+    fixed = {axis: size for axis, size in axes if isinstance(axis, str) and size != -1}
+    shapes = {}
+    for tensor in tensors:
+        pairs = zip(given[tensor.name], tensor.sized({**sample, **fixed}), strict=True)
+        shapes[tensor.name] = (1, *(other if size == -1 else size for size, other in pairs))
+    letters = {axis: axis.partition("_")[0] for axis, _ in axes if isinstance(axis, str)}  # without a pyramid's level
+    tied = {axis for tie in _TIES if tie[0] in letters.values() for axis in letters if letters[axis] in tie}
+    return SmallRequest(shapes, False, tied <= fixed.keys() or tied.isdisjoint(fixed))
