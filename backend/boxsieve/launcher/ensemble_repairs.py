@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from boxsieve.launcher.repositories import ConfigMessage
 from boxsieve.steps.model_config import CLASS_NAMES, ONWARD
+from boxsieve.steps.tensors import SERVED
 
 
 def repair_ensembles(configs: Mapping[str, ConfigMessage]) -> None:
@@ -19,7 +20,9 @@ def repair_ensembles(configs: Mapping[str, ConfigMessage]) -> None:
 
 def _detects(model: ConfigMessage) -> bool:
     """Such a step looks up the names in a request, and clients label its answer by the ensemble's."""
-    return any(output.name == "detection_classes" for output in model.output)
+    operator = model.parameters.get("operator")
+    is_operator = operator is not None and operator.string_value in SERVED
+    return is_operator and any(output.name == "detection_classes" for output in model.output)
 
 
 def _part_outputs_from_inputs(ensemble: ConfigMessage, step: ConfigMessage, model: ConfigMessage) -> None:

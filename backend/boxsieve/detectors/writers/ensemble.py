@@ -7,12 +7,15 @@ from boxsieve.detectors.writers.step_configs import Config, served_tensors, step
 from boxsieve.detectors.writers.wiring import Wiring, photo_and_tensor_models, photo_wiring
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.canvas_config import IMAGES, input_canvas_parameters
+from boxsieve.steps.model_config import CLASS_NAMES
 from boxsieve.steps.photo_by_photo import DIMS, PHOTO_BY_PHOTO
 from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, PIXELS, PLACEMENT
 
 
 def configs(pipeline: Pipeline, name: str, runtime: Runtime, revision: int) -> list[Config]:
     models, wiring = step_configs(pipeline, name, runtime, revision), photo_wiring(pipeline)
+    if pipeline.class_names is not None:  # for the classes that a request names
+        models[pipeline.detection_step]["parameters"][CLASS_NAMES] = list(pipeline.class_names)
     if pipeline.canvas.dtype != "uint8":
         _hand_over_pixels(pipeline.canvas, models, wiring, runtime)
     if pipeline.canvas.follows_photo and pipeline.max_batch_size > 1 and not runtime.on_gpu:
