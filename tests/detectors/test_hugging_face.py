@@ -165,6 +165,16 @@ def test_without_configs_the_layers_names_tell_the_family(name, family, detector
     assert f"By its layers' names it is Hugging Face's {family}\n" in capsys.readouterr().err
 
 
+def test_d_fine_is_read_as_rt_detr_whose_processor_it_shares(detectors, tmp_path):
+    model, processor, path = detectors["rt_detr"]
+    config = shutil.copytree(path.parent, tmp_path / "hub") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "d_fine"}))
+
+    server = EmulatedServer(export(config.with_name("model.onnx"), tmp_path / "models"))
+
+    assert_same_detections(ask(server, "model", PHOTOS[0]), own_detections(model, processor, PHOTOS[0]), 0.05)
+
+
 def test_without_its_processors_file_the_preprocessing_is_asked_for(detectors, tmp_path, capsys):
     hub = shutil.copytree(detectors["rt_detr"][2].parent, tmp_path / "hub")
     (hub / "preprocessor_config.json").unlink()

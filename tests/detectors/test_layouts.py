@@ -109,7 +109,7 @@ def test_a_doubt_lists_the_outputs_the_forms_and_the_flag(case, tmp_path, capsys
         ((1, 3, 32, 32), "--classes 0 3", "--classes: expected ids below 3, got 3"),
         ((1, 3, 32, 32), "--no-nms --iou-threshold 0.5", "--iou-threshold does not apply with --no-nms"),
         ((1, 3, 32, 32), "--no-nms --agnostic", "--agnostic does not apply with --no-nms"),
-        ((1, 3, 32, 32), "--name ../up", "--name: expected letters"),
+        ((1, 3, 32, 32), "--name ../up", "--name: expected ASCII letters"),
         ((1, 3, "h", "w"), "--size 32 --size-range 16 64", "--size-range needs --target tensorrt"),
         ((1, 3, "h", "w"), "--size 32 --size-range 48 64 --target tensorrt --no-build", "a larger size than 32x32"),
         ((1, 3, 32, 32), "--size-range 16 64 --target tensorrt --no-build", "[1, 3, 32, 32] is dynamic"),

@@ -1,5 +1,7 @@
 """Files in the shapes that other exporters write: each is served rightly, or refused with the way out."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -7,11 +9,20 @@ import torch
 from onnx import helper, parser
 from PIL import Image
 
+from boxsieve.torch import efficient_nms
 from tests.detectors import heads
 from tests.detectors.emulated_server import EmulatedServer
 from tests.detectors.repositories import AS_YOLO, export, run
-from tests.detectors.samples import as_request, assert_same_detections, channels_first, detections_of, encode, photo
-from tests.detectors.tiny_detectors import HEIGHT, WIDTH, TinyHead, yolo_columns
+from tests.detectors.samples import (
+    as_request,
+    assert_same_detections,
+    channels_first,
+    detections_of,
+    encode,
+    photo,
+    scaled,
+)
+from tests.detectors.tiny_detectors import HEIGHT, WIDTH, AnySize, TinyHead, save_any_size, yolo_columns
 from tests.detectors.toolkit_graphs import PIXELS, rt_detr, save_with_inputs
 
 PHOTOS = [photo("coffee", 288, 128), photo("astronaut", 100, 200)]
@@ -64,6 +75,26 @@ def test_paddles_rows_of_a_whole_batch_go_to_their_photos(tmp_path):
     path = save_with_inputs(as_paddles_detr, tmp_path / "m.onnx", inputs, ["fetch_name_0", "fetch_name_1"])
 
     assert_serves_both_photos(export(path, tmp_path / "models", *STRETCHED), clips=True)
+
+
+def test_an_mmdeploy_export_runs_each_photo_at_its_own_size_with_no_flags(tmp_path):
+    network = AnySize(lambda boxes, scores, _: efficient_nms(boxes, scores, score_threshold=0.6, keep_top_k=20))
+    transforms = [
+        {"type": "Resize", "keep_ratio": True, "size": [144, 64]},
+        {"type": "Normalize", "mean": [0, 0, 0], "std": [255, 255, 255], "to_rgb": True},
+        {"type": "Pad", "size_divisor": 32},
+    ]
+    (tmp_path / "pipeline.json").write_text(json.dumps({"pipeline": {"tasks": [{"transforms": transforms}]}}))
+    server = EmulatedServer(
+        export(save_any_size(network, tmp_path / "m.onnx", ["dets", "labels"]), tmp_path / "models")
+    )
+
+    for image, (width, height) in zip(PHOTOS, [(144, 64), (64, 128)], strict=True):
+        pixels = torch.nn.functional.pad(torch.tensor(channels_first(scaled(image, width, height))), (0, -width % 32))
+        (dets,), (labels,) = network(pixels[None])
+        found = dets[dets[:, 4] > 0].numpy()
+        expected = (found[:, :4] * image.width / width).clip(0, image.size * 2), found[:, 4], labels[: len(found)]
+        assert_same_detections(detections_of(server.ask("m", as_request(encode(image)))), expected)
 
 
 def test_opset_9_with_a_fixed_batch(tmp_path):

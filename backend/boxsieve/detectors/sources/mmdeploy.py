@@ -8,7 +8,7 @@ import onnx
 from boxsieve.core.text_files import naming, parse_json, read_text
 from boxsieve.detectors.sources.image_input import inputs_of
 from boxsieve.detectors.sources.source import Source
-from boxsieve.detectors.sources.transforms import Recipe, Settings, expecting, fitting, numbers, source_of, truth
+from boxsieve.detectors.sources.transforms import Recipe, Transform, expecting, fitting, numbers, source_of, truth
 from boxsieve.steps.canvas import Filter
 
 CONFIG = "pipeline.json"
@@ -40,20 +40,20 @@ def describe(path: Path, model: onnx.ModelProto) -> Source | None:
     return fitting(source, config, inputs.size)
 
 
-def _load(recipe: Recipe, settings: Settings) -> None:
+def _load(recipe: Recipe, settings: Transform) -> None:
     if settings.get("color_type", "color") not in ("color", "color_ignore_orientation", "grayscale"):
         recipe.cannot(f" with the color_type {settings['color_type']!r}")
     recipe.facts["channel_order"] = {"bgr": "bgr", "rgb": "rgb"}[settings.get("channel_order", "bgr")]
 
 
-def _resize(recipe: Recipe, settings: Settings) -> None:
+def _resize(recipe: Recipe, settings: Transform) -> None:
     size, name = numbers(settings["size"], 2, int), settings.get("interpolation", "bilinear")
     recipe.resize("pad" if truth(settings.get("keep_ratio", False)) else "stretch", size, _FILTERS.get(name), name)
     if settings.get("backend", "cv2") != "cv2":
         recipe.cannot(f" with the backend {settings['backend']!r}", "filter")
 
 
-def _letterbox(recipe: Recipe, settings: Settings) -> None:
+def _letterbox(recipe: Recipe, settings: Transform) -> None:
     """MMYOLO's."""
     size, name = numbers(settings["scale"], 2, int), settings.get("interpolation", "bilinear")
     recipe.resize(
@@ -65,13 +65,13 @@ def _letterbox(recipe: Recipe, settings: Settings) -> None:
             recipe.cannot(f" with {key} {str(not usual).lower()}", "resize")
 
 
-def _normalize(recipe: Recipe, settings: Settings) -> None:
+def _normalize(recipe: Recipe, settings: Transform) -> None:
     if truth(settings.get("to_rgb", True)):  # before the mean, which is therefore in the tensor's order
         recipe.facts["channel_order"] = "rgb" if recipe.facts["channel_order"] == "bgr" else "bgr"
     recipe.normalize(255, numbers(settings["mean"], 3), numbers(settings["std"], 3))
 
 
-def _pad(recipe: Recipe, settings: Settings) -> None:
+def _pad(recipe: Recipe, settings: Transform) -> None:
     size = settings.get("size") and numbers(settings["size"], 2, int)
     if truth(settings.get("pad_to_square", False)):
         size = recipe.facts.get("size") or (recipe.facts.get("short_edge"), recipe.facts.get("long_edge"))
@@ -84,7 +84,7 @@ def _pad(recipe: Recipe, settings: Settings) -> None:
     recipe.pad(_colour(settings), size, int(settings.get("size_divisor") or 1))
 
 
-def _colour(settings: Settings) -> tuple[Any, ...]:
+def _colour(settings: Transform) -> tuple[Any, ...]:
     value = settings.get("pad_val", 0)
     return numbers(value["img"] if isinstance(value, dict) else value, 3)
 

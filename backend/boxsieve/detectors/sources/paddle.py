@@ -13,7 +13,7 @@ from boxsieve.detectors.sources.head import with_opset
 from boxsieve.detectors.sources.image_input import inputs_of
 from boxsieve.detectors.sources.onnx_file import OnnxFile
 from boxsieve.detectors.sources.source import Source
-from boxsieve.detectors.sources.transforms import Recipe, Settings, expecting, fitting, numbers, source_of, truth
+from boxsieve.detectors.sources.transforms import Recipe, Transform, expecting, fitting, numbers, source_of, truth
 from boxsieve.steps.canvas import Filter
 from boxsieve.steps.canvas_config import IMAGES
 
@@ -41,13 +41,13 @@ def describe(path: Path, model: onnx.ModelProto) -> Source | None:
         return fitting(source, config, inputs_of(model.graph).size)
 
 
-def _resize(recipe: Recipe, settings: Settings) -> None:
+def _resize(recipe: Recipe, settings: Transform) -> None:
     keeps_ratio, interpolation = truth(settings.get("keep_ratio", True)), int(settings.get("interp", 1))
     size = numbers(settings["target_size"], 2, int)
     recipe.resize("pad" if keeps_ratio else "stretch", size, _FILTERS.get(interpolation), interpolation)
 
 
-def _normalize(recipe: Recipe, settings: Settings) -> None:
+def _normalize(recipe: Recipe, settings: Transform) -> None:
     pixel_range, kind = 1 if truth(settings.get("is_scale", True)) else 255, settings.get("norm_type", "mean_std")
     if kind == "mean_std":
         recipe.normalize(pixel_range, numbers(settings["mean"], 3), numbers(settings["std"], 3))
@@ -57,15 +57,15 @@ def _normalize(recipe: Recipe, settings: Settings) -> None:
         recipe.cannot(f" with the norm_type {kind!r}")
 
 
-def _pad(recipe: Recipe, settings: Settings) -> None:
+def _pad(recipe: Recipe, settings: Transform) -> None:
     recipe.pad(numbers(settings.get("fill_value", 114), 3), size=numbers(settings["size"], 2, int))
 
 
-def _pad_to_stride(recipe: Recipe, settings: Settings) -> None:
+def _pad_to_stride(recipe: Recipe, settings: Transform) -> None:
     recipe.pad((0, 0, 0), stride=max(int(settings.get("stride", 0)), 1))
 
 
-def _permute(recipe: Recipe, settings: Settings) -> None:
+def _permute(recipe: Recipe, settings: Transform) -> None:
     """It only puts the channels first, which the graph shows. Before release 2 it could also reverse them."""
     if truth(settings.get("to_bgr", False)):
         recipe.cannot(" with to_bgr")

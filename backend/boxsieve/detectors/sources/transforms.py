@@ -11,7 +11,7 @@ import numpy as np
 from boxsieve.detectors.sources.source import Source
 from boxsieve.steps.canvas import Filter, Resize
 
-Settings = Mapping[str, Any]
+Transform = Mapping[str, Any]  # its `type`, and its settings
 _FLAGS = {"resize": "--resize", "filter": "--filter", "channel_order": "--preprocess", "pixel_range": "--preprocess"}
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -72,8 +72,8 @@ class Recipe:
 def source_of(
     config: Path,
     recipe: Recipe,
-    transforms: Sequence[Settings],
-    readers: Mapping[str, Callable[[Recipe, Settings], None]],
+    transforms: Sequence[Transform],
+    readers: Mapping[str, Callable[[Recipe, Transform], None]],
 ) -> Source:
     """`readers` has one for each `type` of transform that is known. Raise `ValueError` for malformed settings."""
     for settings in transforms:
