@@ -11,6 +11,7 @@ import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
+from boxsieve.core.cores import usable_cores
 from boxsieve.core.errors import BoxsieveError
 
 # The files that Triton loads are inside the package in a wheel, and beside it in a checkout.
@@ -31,6 +32,7 @@ def set_up_triton(backends: Path) -> Installation:
     """Fill the new folder `backends`, for the tritonserver on PATH or else the embedded one."""
     _add_backend(backends / "boxsieve")
     environment = dict(os.environ)
+    environment.setdefault("OPENBLAS_NUM_THREADS", str(usable_cores()))  # NumPy's own count ignores a quota
     # A model's process takes its packages from the first python3 on PATH.
     _prepend(environment, "PATH", Path(sys.executable).parent)
     if installed := shutil.which("tritonserver"):
