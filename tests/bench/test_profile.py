@@ -68,6 +68,13 @@ def test_a_photo_that_the_server_refuses_is_named(sample, tmp_path, capsys):
     assert f"boxsieve: {cut}: " in capsys.readouterr().err
 
 
+def test_more_clients_than_the_queue_holds_is_said_once(sample, capsys):
+    assert profile("fused", "--sample", sample, "--concurrency", 400) == 1
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert "at concurrency 400" in error
+    assert error.count("Exceeds maximum queue size") == 1
+
+
 def test_the_server_ends_with_an_interrupted_sweep(sample, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

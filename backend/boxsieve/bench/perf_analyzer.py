@@ -5,6 +5,7 @@ import csv
 import importlib.metadata
 import json
 import os
+import re
 import shlex
 import shutil
 import statistics
@@ -24,6 +25,7 @@ from boxsieve.launcher.server import LOOPBACK
 # The last client wheel that holds perf_analyzer, which also runs on older glibc than the `perf-analyzer` wheel.
 _WHEEL = "tritonclient==2.51.0"
 _LIBRARIES = {"libb64.so.0d": "libb64-*", "libcudart.so.12": "libcudart-*"}
+_OF_A_THREAD = re.compile(r"Thread \[\d+\] had error: (\[request id: \w+\] )?")  # each repeats the cause
 _ATTEMPTS = 3  # with shared memory it sometimes fails while it cleans up
 
 
@@ -88,7 +90,7 @@ class PerfAnalyzer:
             for row in csv.DictReader(result.read_text().splitlines()) if result.exists() else ():
                 mean, p50, p99 = (float(row[f"{name} latency"]) / 1000 for name in ("Avg", "p50", "p99"))
                 return Reading(float(row["Inferences/Second"]), mean, p50, p99, shlex.join(command))
-        lines = dict.fromkeys((process.stderr or process.stdout).strip().splitlines())
+        lines = dict.fromkeys(_OF_A_THREAD.sub("", process.stderr or process.stdout).strip().splitlines())
         raise BoxsieveError(f"perf_analyzer failed on {model} at concurrency {concurrency}: {' '.join(lines)[-400:]}")
 
     def _unpack(self) -> str:

@@ -13,6 +13,7 @@ import tritonclient.grpc as grpc
 
 from boxsieve.backend.metrics import PUBLISH_SECONDS
 from boxsieve.bench.perf_analyzer import PerfAnalyzer, Reading
+from boxsieve.configs.scheduling import MAX_BATCH_SIZE
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.probes import fetch
 from boxsieve.launcher.server import Server
@@ -64,7 +65,7 @@ def sweep(
     stages_ms: dict[str, float] = {}
     for index, clients in enumerate(concurrencies):
         # perf_analyzer fails if nothing is answered in one of its three windows, and a batch is answered at once.
-        duration = max(seconds, 3 * (clients + 1) * request_seconds)
+        duration = max(seconds, 3 * (min(clients, MAX_BATCH_SIZE) + 1) * request_seconds)
         report(f"Measuring concurrency {clients} ({index + 1} of {len(concurrencies)}), for about {duration:.0f} s")
         before = _server_totals(server, model) if index == 0 else None
         runs[clients] = analyzer.run(server.grpc_url, model, inputs, clients, duration)

@@ -17,6 +17,7 @@ Results = dict[str, list[dict[str, Any]]]
 
 _GROUPS = ("workloads", "hard", "operators", "scaling", "launch")
 _CONCURRENCIES = (1, 4, 16)
+_MOST_CLIENTS = 64  # an export's queue holds no more
 _TITLES = {
     "limit": "A trained YOLOX, beside the limit: decoding and the network alone, in process",
     "workloads": "Workloads",
@@ -125,7 +126,7 @@ def _behind_triton(arguments: argparse.Namespace) -> Results:
         raise BoxsieveError("--only yolox: expected its ONNX file, as --yolox FILE")
     if not arguments.yolox and not arguments.only:
         flags.report("The table of the machine's limit needs a trained network: pass --yolox yolox_nano.onnx")
-    by_cores = sorted({1, usable_cores(), 4 * usable_cores()})
+    by_cores = sorted({min(clients, _MOST_CLIENTS) for clients in (1, usable_cores(), 4 * usable_cores())})
     concurrencies = arguments.concurrency or (by_cores if arguments.yolox else _CONCURRENCIES)
     load = serving.Load(concurrencies, arguments.seeds, arguments.rounds or 1, arguments.seconds)
     results: Results = serving.measure_serving(
