@@ -1,4 +1,4 @@
-"""Inputs aimed at the CPU engine's shortcuts: the sweep, the spatial grid, the sampled cut and the radix sort."""
+"""Inputs aimed at the engines' shortcuts: the reach, the sweep, the grid, the sampled cut and the radix sort."""
 
 import numpy as np
 import pytest
@@ -27,6 +27,16 @@ def _pairs_at_the_edge(rng, boxes):
     return boxes
 
 
+def _pairs_side_by_side(rng, boxes):
+    """The boxes of each pair are alike, and as far apart as their IoU allows."""
+    boxes[:, :2] = rng.uniform(0, 1500, (len(boxes), 2))
+    first, second, axis = boxes[::2], boxes[1::2], rng.integers(2)
+    iou = rng.choice([0.1, 0.24, 0.25, 0.3, 0.5, 0.7, 0.9], len(first)) * 1.0001
+    second[:] = first
+    second[:, axis] += first[:, 2 + axis] * (1 - iou) / (1 + iou)
+    return boxes
+
+
 # Each changes rows of (cx, cy, w, h).
 SCENES = {
     "plain": lambda rng, boxes: boxes,
@@ -45,6 +55,7 @@ SCENES = {
     "one_centre": lambda rng, boxes: np.c_[boxes[:, :2] * 0, 2 ** rng.uniform(-12, 12, (len(boxes), 2))],
     "empty_boxes": lambda rng, boxes: _with(rng, boxes, 0.2, 2, 0),
     "swapped": lambda rng, boxes: _with(rng, _with(rng, boxes, 0.2, 2, -1), 0.2, 3, -1),
+    "side_by_side": _pairs_side_by_side,
 }
 
 

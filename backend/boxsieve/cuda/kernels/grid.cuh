@@ -44,7 +44,7 @@ DEVICE float reach_size(const JobRecord& job, const Box& box) {
   const Rectangle given = corners_of(box), reach = box.reach;
   if (job.suppress.metric != Metric::IOU) return maximum(reach.x2 - reach.x1, reach.y2 - reach.y1);
   const float side = maximum(given.x2 - given.x1, given.y2 - given.y1) + job.decode.pixel;
-  return side * (1.0f - 2.0f * REACH_INSET * job.suppress.skip_bound);
+  return side * (1.0f - 2.0f * reach_inset(job.suppress));
 }
 
 DEVICE int& list_head(const Group& group, int tier, int x, int y, i64 label) {

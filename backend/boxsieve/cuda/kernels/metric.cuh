@@ -4,7 +4,6 @@
 #include "overlap.cuh"
 
 constexpr float PROB_IOU_EPSILON = 1e-7f;
-constexpr float REACH_INSET = 0.49f;  // see `reach_of`
 
 // The covariance of a box's points.
 struct Gaussian {
@@ -24,9 +23,14 @@ DEVICE float lowest_bound(const SuppressRecord& rule) {
   return rule.eta < 1.0f ? minimum(rule.bound, 0.5f * rule.eta) : rule.bound;
 }
 
-// Upright boxes that have a share t of the longer side in common still intersect when each gives up t / 2 of its size
-// at either end; a little less leaves room for rounding. The argument fails for a bound below 0 and for sizes near 0 or
-// overflow, and such boxes reach everywhere. So does a Gaussian that is tiny, huge or very thin.
+// The share of its size that an upright box gives up at either end. Where sides a and b have i in common, the IoU is at
+// most i / (a + b - i), so an IoU above t needs i > (a + b) t / (1 + t): more than the two boxes give up together.
+// Rounding moves the IoU and each inset by a few parts in 2^24, which the 2% cover. Adding an inset to a corner rounds
+// too, but never reverses an order.
+DEVICE float reach_inset(const SuppressRecord& rule) { return 0.98f * rule.skip_bound / (1.0f + rule.skip_bound); }
+
+// The argument of `reach_inset` fails for a bound below 0 and for sizes near 0 or overflow, and such boxes reach
+// everywhere. So does a Gaussian that is tiny, huge or very thin.
 template <bool GENERAL>
 DEVICE Rectangle reach_of(const JobRecord& job, const Box& box) {
   const Rectangle everywhere{-infinity(), -infinity(), infinity(), infinity()};
@@ -43,7 +47,7 @@ DEVICE Rectangle reach_of(const JobRecord& job, const Box& box) {
   const Rectangle given = corners_of(box);
   const float pixel = job.decode.pixel, w = (given.x2 - given.x1) + pixel, h = (given.y2 - given.y1) + pixel;
   if (!(w > 1e-10f && h > 1e-10f && w < 1e15f && h < 1e15f)) return everywhere;
-  const float share = job.suppress.skip_bound * REACH_INSET, beyond = pixel * 1.001f;
+  const float share = reach_inset(job.suppress), beyond = pixel * 1.001f;
   return {given.x1 + w * share, given.y1 + h * share, given.x2 + (beyond - w * share), given.y2 + (beyond - h * share)};
 }
 
