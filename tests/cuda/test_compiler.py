@@ -16,13 +16,13 @@ compiled = functools.cache(compile_kernels)
 architectures = pytest.mark.parametrize("architecture", [75, 90])
 
 
-@architectures
+@pytest.mark.parametrize("architecture", [75, 90, 120])
 def test_nvrtc_compiles_every_kernel_without_spills(architecture):
     log = compiled(architecture).log
     pattern = r"properties for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
     local_bytes = {name: sum(map(int, sizes)) for name, *sizes in re.findall(pattern, log)}
     assert set(re.findall(r"entry function '(\w+)'", log)) == set(schedule.KERNEL_NAMES) <= set(local_bytes)
-    assert not {name: size for name, size in local_bytes.items() if size and not re.search("general|rotated", name)}
+    assert not {name: size for name, size in local_bytes.items() if size}
     assert "warning" not in log
 
 

@@ -111,6 +111,45 @@ DEVICE void select_pairs(const JobRecord& job, const Segment& segment, int first
   append_keys(segment, keys, pairs);
 }
 
+// Whether the scores are float32 that lie end to end, and a floor alone decides.
+DEVICE bool is_flat(const JobRecord& job, const RowRange& range) {
+  const ViewRecord& scores = job.level.scores;
+  const SelectRecord& rule = job.select;
+  const bool class_inner = classes_are_adjacent(job, range);
+  const int length = class_inner ? job.level.classes : range.rows, lines = class_inner ? range.rows : job.level.classes;
+  const int step = class_inner ? scores.class_stride : scores.row_stride;
+  const int line_step = class_inner ? scores.row_stride : scores.class_stride;
+  return scores.dtype == DType::FLOAT32 && step == 1 && (lines == 1 || line_step == length) &&
+         !rule.row_weights.address && !rule.class_floors.address && !rule.row_gate.address;
+}
+
+// As `select_pairs`, but only a score that passes pays for finding its row and class.
+DEVICE void select_flat_pairs(const JobRecord& job, const Segment& segment, int first) {
+  const RowRange& range = segment.range;
+  const bool class_inner = classes_are_adjacent(job, range);
+  const u32 length = class_inner ? job.level.classes : range.rows, count = range.rows * job.level.classes;
+  const float* all = static_cast<const float*>(job.level.scores.address);
+  all += offset_of(job.level.scores, range.image, range.first_row);
+  float scores[SCORES_EACH];
+#pragma unroll
+  for (int i = 0; i < SCORES_EACH; ++i) {
+    const u32 index = u32(first) + i * SELECT_THREADS + thread_index();
+    scores[i] = index < count ? all[index] : not_a_number();
+  }
+  Pair pairs[SCORES_EACH] = {};
+  Key keys[SCORES_EACH];
+#pragma unroll
+  for (int i = 0; i < SCORES_EACH; ++i) {
+    keys[i] = NO_KEY;
+    if (!(scores[i] >= job.select.floor)) continue;
+    const u32 index = u32(first) + i * SELECT_THREADS + thread_index();
+    const int line = index / length, within = index % length;
+    pairs[i] = class_inner ? Pair{line, within} : Pair{within, line};
+    if (pairs[i].class_index != job.select.skipped_class) keys[i] = candidate_key(job, range, pairs[i], scores[i]);
+  }
+  append_keys(segment, keys, pairs);
+}
+
 // Several threads share a row, each with a slice of its classes. The first warp then joins the slices.
 DEVICE void select_best_classes(const JobRecord& job, const Segment& segment, int first_row) {
   constexpr int SLICES = SELECT_THREADS / SELECT_ROWS;
@@ -162,8 +201,9 @@ extern "C" __global__ void __launch_bounds__(SELECT_THREADS, 3) select_candidate
       select_best_classes(job, segment, tile * SELECT_ROWS);
     }
   } else {
+    const bool flat = is_flat(job, segment.range);
     for (int tile = blockIdx.y; tile < tiles(segment.range.rows * job.level.classes, SELECT_TILE); tile += gridDim.y) {
-      select_pairs(job, segment, tile * SELECT_TILE);
+      flat ? select_flat_pairs(job, segment, tile * SELECT_TILE) : select_pairs(job, segment, tile * SELECT_TILE);
     }
   }
 }

@@ -95,4 +95,4 @@ DEVICE void link_wave(const Work& work) {
 
 extern "C" __global__ void __launch_bounds__(STRIP, 3) wide_link_plain(const Work work) { link_wave<false>(work); }
 
-extern "C" __global__ void __launch_bounds__(STRIP) wide_link_general(const Work work) { link_wave<true>(work); }
+extern "C" __global__ void __launch_bounds__(STRIP, 2) wide_link_general(const Work work) { link_wave<true>(work); }

@@ -32,6 +32,17 @@ DEVICE bool falls_to_earlier_tiles(const Group& group, int rank, u64 links, cons
   return hits != 0;
 }
 
+// What a thread needs of its rank. It is loaded a tile ahead, so that the trips to memory overlap the settling.
+struct Entry {
+  Key key;
+  u64 links;
+  u32 dropped;
+};
+
+DEVICE Entry entry_of(const Ranked* wave, int rank, int ranks) {
+  return rank < ranks ? Entry{wave[rank].key, wave[rank].links, wave[rank].dropped} : Entry{NO_KEY, 0, 1};
+}
+
 extern "C" __global__ void __launch_bounds__(SETTLE_THREADS, 1) wide_settle(const Work work) {
   __shared__ Group group;
   __shared__ StripBits kept_bits[WAVE / STRIP];
@@ -42,13 +53,15 @@ extern "C" __global__ void __launch_bounds__(SETTLE_THREADS, 1) wide_settle(cons
   const int ranks = ranks_in_wave(group, work.first_rank);
   const bool has_next_wave = work.first_rank + WAVE < ranks_of(group);
 
+  const Ranked* const wave = group.ranked + work.first_rank;
+  Entry next = entry_of(wave, thread_index(), ranks);
   Progress progress = group.progress;
   for (int first = 0; first < ranks && progress.admitted < group.limit; first += SETTLE_THREADS) {
     const int rank = first + thread_index(), first_strip = first / STRIP;
-    const Ranked& ranked = group.ranked[work.first_rank + min(rank, ranks - 1)];
-    const Key key = ranked.key;
-    const u64 links = rank < ranks ? ranked.links : 0;
-    bool open = rank < ranks && !ranked.dropped;
+    const Key key = next.key;
+    const u64 links = next.links;
+    bool open = !next.dropped;
+    next = entry_of(wave, rank + SETTLE_THREADS, ranks);
 
     u32 rivals[SETTLE_THREADS / WARP];
 #pragma unroll
@@ -65,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(SETTLE_THREADS, 1) wide_settle(cons
     if (lane_index() == 0) kept_bits[rank / STRIP].words[rank % STRIP / WARP] = kept_in_warp;
     const int slot = admit_tile<SETTLE_THREADS>(group, job, kept, key, work.first_rank + rank, progress);
     if (!has_next_wave) continue;
-    if (slot >= 0) group.kept[slot] = ranked.box;
+    if (slot >= 0) group.kept[slot] = wave[rank].box;
     if (slot >= 0 || job.suppress.method == Method::FAST) file_box(group, job, work.first_rank + rank);
   }
   __syncthreads();
