@@ -53,7 +53,7 @@ def test_right_with_its_flags(name, photos, tmp_path):
     assert_case(name, export(case.save(tmp_path), tmp_path / "models", "--fuse", *case.flags.split()), photos)
 
 
-@pytest.mark.parametrize("name", ["decoded", "wrong_box_coding"])
+@pytest.mark.parametrize("name", ["decoded", "legacy", "wrong_box_coding"])
 def test_refused_with_too_few(name, tmp_path, capsys):
     case, remedy = case_of(name), "--box-format" if name == "wrong_box_coding" else "--preprocess"
 

@@ -11,6 +11,7 @@ from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
 from boxsieve.detectors.runtimes import DEFAULT_TARGET, runtime_for
 from boxsieve.detectors.sources.families import pipeline_of
+from boxsieve.detectors.trial.references import write_reference
 from boxsieve.detectors.trial.run import Trial
 from boxsieve.detectors.writers.files import write_models
 from boxsieve.repository.changes import KEPT_REVISIONS, Draft, new_revision
@@ -68,7 +69,9 @@ def export(
             report(note)
         manifest = write_models(draft.folder, runtime.edited(pipeline, fp16), manifest)
         draft.check_names()
-        trial.run(pipeline, name, report)
+        references = trial.run(pipeline, name, runtime, fp16, report)
+        for reference, recipe in zip(references, manifest.plans or (), strict=True):
+            write_reference(reference, draft.folder, recipe)
         if build:
             runtime.build(draft.folder, manifest.plans or (), report)
         draft.commit(manifest)

@@ -18,6 +18,7 @@ from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher.access import check_is_safe_to_expose, closing_arguments, is_on, values_of
 from boxsieve.launcher.cuda_pool import cuda_pool_mb_for
 from boxsieve.launcher.installation import OPERATOR_MODELS, Installation, accepted_options, set_up_triton
+from boxsieve.launcher.plan_checks import check_plans
 from boxsieve.launcher.probes import wait_until_idle
 from boxsieve.launcher.readiness import wait_until_ready
 from boxsieve.launcher.repositories import Repositories, check_python_models, check_scratch, mentions
@@ -228,6 +229,8 @@ class Server:
         ports = {name: port for name, port in self._ports.items() if is_on(self._given(f"--allow-{name}", "true"))}
         try:
             wait_until_ready(triton, self._local_host, ports, self._repositories.models)
+            if "http" in ports:
+                check_plans(self.http_url, self._snapshot.shown)
         except BoxsieveError as error:
             raise BoxsieveError(self._snapshot.in_users_terms(str(error))) from None
 

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 
 from boxsieve.core.errors import BoxsieveError, import_extra
+from boxsieve.launcher.plan_checks import check_plans
 from boxsieve.launcher.private_names import ShownModel, public_name
 from boxsieve.launcher.probes import ask, children
 from boxsieve.launcher.readiness import ModelProcesses, load_errors, still_loading
@@ -51,6 +52,7 @@ class Switch:
         private = {name: models[name] for name in models.keys() - old.keys() if public_name(name) != name}
         try:
             self._load(private)
+            check_plans(self._http_url, private)
             for name in private:
                 if public_name(name) == photo_model:
                     self._warm_up(name, models)

@@ -8,6 +8,7 @@ import numpy as np
 from boxsieve.core.errors import BadValueError, BoxsieveError, ConfigError
 from boxsieve.cuda.device import Strided
 from boxsieve.steps.model_config import ModelConfig
+from boxsieve.steps.plan_reference import PlanReference
 from boxsieve.steps.step import Answer, Request, Resources, attempt, in_order, together_or_apart
 from boxsieve.tensorrt.loaded_plan import ALIGNMENT, BatchShape
 from boxsieve.tensorrt.recipes import PLAN_FILE
@@ -26,13 +27,23 @@ class PlanStep:
         self._output_names, self._max_batch_size = tuple(config.outputs), config.max_batch_size
         self._check_against(config)
         # The first execution loads kernels and fails if memory is short, and neither should wait for a request.
-        self._run([{name: np.zeros(each.smallest, each.dtype) for name, each in self._plan.inputs.items()}])
+        if reference := PlanReference.read(config.version_folder):
+            reference.check(self._answer_now(reference.feeds()), config.version_folder / PLAN_FILE)
+        else:
+            self._answer_now({name: np.zeros(each.smallest, each.dtype) for name, each in self._plan.inputs.items()})
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
         inputs, answers = attempt(self._read, requests)
         for places in self._executions(inputs):
             answers.update(zip(places, together_or_apart(self._run, [inputs[each] for each in places]), strict=True))
         return in_order(answers)
+
+    def _answer_now(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        (answer,) = self._run([self._read(Request(feeds, {}))])
+        assert not isinstance(answer, Exception)
+        fetched = self._gpu.fetch_all(list(answer.values()))
+        self._gpu.device.synchronize()
+        return dict(zip(answer, fetched, strict=True))
 
     def _read(self, request: Request) -> PlanInputs:
         inputs = {name: self._gpu.packed(request.tensors[name]) for name in self._plan.inputs}

@@ -5,6 +5,8 @@ inputs and outputs, softmax, normalisation, RoIAlign, and everything after the l
 hold a coordinate above 1,024 to better than a pixel.
 """
 
+import copy
+
 import numpy as np
 import onnx
 from onnx import numpy_helper
@@ -66,6 +68,25 @@ def to_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
     return extract(with_nodes(model, rewritten.nodes), list(graph.input), list(graph.output))
 
 
+def with_real_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
+    """For a trial on ONNX Runtime, which computes FP16 layers in FP32 and drops the casts between them.
+
+    That hides rounding and overflow. It does keep FP16 through two copies in a row, so each product gets those.
+    """
+    halves = {x.name for x in _inferred(model).value_info if x.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
+    rewritten = NodeList("rounded")
+    for node in model.graph.node:
+        rewritten.nodes.append(copy.deepcopy(node))
+        if node.op_type in _PRODUCTS and (result := node.output[0]) in halves:
+            rewritten.nodes[-1].output[0] = unrounded = f"rounded/from/{result}"
+            rewritten.add("Concat", rewritten.add("Concat", unrounded, axis=0), axis=0, output=result)
+    return with_nodes(model, rewritten.nodes)
+
+
+def _inferred(model: onnx.ModelProto) -> onnx.GraphProto:
+    return onnx.shape_inference.infer_shapes(model).graph
+
+
 def _value_inputs(node: onnx.NodeProto) -> list[str]:
     """Return the leading inputs that share the node's precision, unlike sizes and scales."""
     if node.op_type in _ALL_INPUTS_ARE_VALUES:
@@ -74,7 +95,7 @@ def _value_inputs(node: onnx.NodeProto) -> list[str]:
 
 
 def _float_tensors(model: onnx.ModelProto) -> set[str]:
-    graph = onnx.shape_inference.infer_shapes(model).graph
+    graph = _inferred(model)
     types = {info.name: info.type.tensor_type.elem_type for info in (*graph.input, *graph.value_info, *graph.output)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
     return {name for name, element_type in types.items() if element_type == onnx.TensorProto.FLOAT}

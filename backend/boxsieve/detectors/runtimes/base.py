@@ -37,6 +37,10 @@ class Runtime(ABC):
     def edited_step(self, step: GraphStep, fp16: bool = False) -> GraphStep:
         return step._replace(graph=self._edited_graph(step, fp16), plan_graph=None)
 
+    def tried_step(self, step: GraphStep, fp16: bool) -> GraphStep:
+        """Return the edited step in a form in which ONNX Runtime computes as this runtime would."""
+        return self.edited_step(step, fp16)
+
     def _edited_graph(self, step: GraphStep, fp16: bool) -> onnx.ModelProto:
         graph = step.graph
         if step.fixed_batch and step.fixed_batch > 1:

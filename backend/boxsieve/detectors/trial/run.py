@@ -12,17 +12,21 @@ from PIL import Image, ImageOps
 from boxsieve.client.detections import Detection
 from boxsieve.client.drawing import draw_detections
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.core.files import replacing
 from boxsieve.detectors.pipeline import Pipeline
+from boxsieve.detectors.runtimes.base import Runtime
 from boxsieve.detectors.trial.box_evidence import about_boxes
 from boxsieve.detectors.trial.candidates import Candidates
-from boxsieve.detectors.trial.local_model import LocalModel
+from boxsieve.detectors.trial.local_model import LocalModel, best_of
+from boxsieve.detectors.trial.pixel_evidence import about_pixels
+from boxsieve.detectors.trial.references import references_of
 from boxsieve.detectors.trial.score_evidence import about_scores
 from boxsieve.photos.limits import PhotoLimits
 from boxsieve.photos.reading import decode_photo, open_photo
+from boxsieve.steps.plan_reference import PlanReference
 
 OWN_PHOTO = Path(__file__).with_name("astronaut.jpg")
-_SHOWN = 10
-_SHARE_OF_BEST_SCORE = 1 / 3  # a threshold that is meant for measuring AP lets much noise through
+_OWN_NAME = "a photo of an astronaut"
 
 
 class Sample(NamedTuple):
@@ -41,27 +45,35 @@ class Trial(NamedTuple):
         """Refuse bad paths now, before the slow part."""
         if picture is not None:
             _check_picture(picture, photos, out)
-        samples = [_read(path, str(path)) for path in photos] or [_read(OWN_PHOTO, "a photo of an astronaut")]
+        samples = [_read(path, str(path)) for path in photos] or [_read(OWN_PHOTO, _OWN_NAME)]
         return cls(samples, picture, trust_layout)
 
-    def run(self, pipeline: Pipeline, name: str, report: Callable[[str], None]) -> None:
+    def run(
+        self, pipeline: Pipeline, name: str, runtime: Runtime, fp16: bool, report: Callable[[str], None]
+    ) -> list[PlanReference]:
+        """Try the graphs as the runtime gets them. If it is a GPU's, return a reference for each."""
         report("Trying it on the CPU. The first time, that compiles the engine, which can take a minute")
         with tempfile.TemporaryDirectory(prefix="boxsieve-trial-") as folder:
-            model = LocalModel(pipeline, name, Path(folder))
+            model = LocalModel(pipeline, name, Path(folder), lambda step: runtime.tried_step(step, fp16))
+            references = []
+            if runtime.on_gpu:  # a reference holds its photo's pixels, so that is never one of the user's
+                references = references_of(pipeline, model.tensors(OWN_PHOTO.read_bytes(), _OWN_NAME), runtime, fp16)
             for index, sample in enumerate(self.samples):
                 detections, candidates = model.detect(sample.encoded, sample.name)
-                best = [x for x in detections[:_SHOWN] if x.score >= _SHARE_OF_BEST_SCORE * detections[0].score]
+                best = best_of(detections)
                 report(_in_words(sample.name, len(detections), best))
                 if self.picture is not None and index == 0:
                     _draw(sample.photo, best, self.picture)
                     report(f"  drawn in {self.picture}")
                 doubt = candidates and _doubt(candidates, pipeline, model, sample)
+                doubt = doubt or about_pixels(sample.photo, pipeline, model)
                 if doubt and self.trust_layout:
                     report(f"Warning: {doubt}")
                 elif doubt:
                     raise BoxsieveError(
                         f"on {sample.name}, {doubt}.\nIf the detections above are right, add --trust-layout."
                     )
+        return references
 
 
 def _doubt(candidates: Candidates, pipeline: Pipeline, model: LocalModel, sample: Sample) -> str | None:
@@ -109,4 +121,5 @@ def _draw(photo: Image.Image, detections: Sequence[Detection], path: Path) -> No
     picture = photo.copy()
     draw_detections(picture, detections)
     path.parent.mkdir(parents=True, exist_ok=True)
-    picture.save(path)
+    with replacing(path) as new:
+        picture.save(new, Image.registered_extensions()[path.suffix.lower()])
