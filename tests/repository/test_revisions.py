@@ -434,7 +434,7 @@ def fill_a_disk(folder):
         assert served(out) == 1
         (folder / "filler").unlink()
         assert os.listdir(folder) == ["models"]
-    assert pages >= 5  # it failed at each of three configs, the manifest and the marker
+    assert pages >= 4  # it failed at each of two configs, the manifest and the marker
     assert served(out) == 2
 
 
