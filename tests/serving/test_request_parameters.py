@@ -11,6 +11,8 @@ from boxsieve.core.errors import RefusalError
 from boxsieve.steps.step import Request
 from boxsieve.steps.totals import Totals
 from tests import emulator
+from tests.detectors.samples import as_request, encode, photo
+from tests.detectors.test_preprocess import make_step
 from tests.serving.models import build_step
 from tests.serving.test_operator_step import config_of
 
@@ -110,14 +112,6 @@ def test_a_name_stands_for_all_its_classes_and_comes_before_an_id():
         ({"class_thresholds": '{"bee": NaN}'}, "expected a finite number"),
         ({"class_thresholds": '{"bee": null}'}, "expected a finite number"),
         ({"class_thresholds": '{"bee": 0.5, "1": 0.6}'}, "expected one threshold"),
-        *[
-            ({name: 0.5}, "use 'score_threshold'")
-            for name in ("conf_thres", "conf", "scoreThreshold", "score_treshold")
-        ],
-        *[({name: 0.5}, "use 'iou_threshold'") for name in ("iou", "iou-thres", "nms_thresh", "NMS_IOU_THRESHOLD")],
-        *[({name: 5}, "use 'max_detections'") for name in ("max_det", "max_output_boxes", "detections_per_img")],
-        ({"class_ids": "[1]"}, "use 'classes'"),
-        ({"class_threshold": "{}"}, "use 'class_thresholds'"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -128,9 +122,25 @@ def test_a_parameter_that_cannot_be_applied_is_refused(parameters, words):
     assert words in str(refusal)
 
 
-def test_the_parameters_of_other_steps_are_left_alone():
-    others = dict.fromkeys(["tenant", "top_k", "crop_score_threshold", "mask_threshold", "class", "scale"], 1)
-    assert rows_of(ask("yolo", others)) == [0, 1, 2, 3]
+@pytest.mark.parametrize(
+    ("ours", "others"),
+    [
+        ("score_threshold", ["conf_thres", "conf", "scoreThreshold", "score_treshold"]),
+        ("iou_threshold", ["iou", "iou-thres", "nms_thresh", "NMS_IOU_THRESHOLD"]),
+        ("max_detections", ["max_det", "max_output_boxes", "detections_per_img"]),
+        ("classes", ["class_ids"]),
+        ("class_thresholds", ["class_threshold"]),
+    ],
+)
+def test_a_photo_model_refuses_another_name_for_a_parameter_and_leaves_the_rest_alone(ours, others):
+    model, tensors = make_step(), as_request(encode(photo("coffee", 32, 32)))
+    unrelated = dict.fromkeys(["tenant", "top_k", "crop_score_threshold", "mask_threshold", "class", "scale"], 1)
+    answer, *refusals = model.execute([Request(tensors, each) for each in [unrelated, *({x: 1} for x in others)]])
+
+    assert "images" in answer
+    assert list(map(str, refusals)) == [
+        f"request parameter '{name}': there is none of this name: use '{ours}'" for name in others
+    ]
 
 
 def test_a_model_without_names_or_without_classes_says_so():

@@ -80,6 +80,9 @@ def read_overrides(parameters: Mapping[str, Any], ids: ClassIds) -> Overrides | 
 
 def check_photo_parameters(parameters: Mapping[str, Any]) -> None:
     """Refuse what no detector could mean, before any work is spent on the photo."""
+    for name in parameters:
+        if name not in _OTHER_NAMES and (meant := _meant_by(name[:80])):
+            raise parameter_error(name, f"there is none of this name: use '{meant}'")
     _read(parameters, _PHOTO_RANGES)
 
 
@@ -99,8 +102,6 @@ def _read(parameters: Mapping[str, Any], ranges: Mapping[str, tuple[float, float
         elif name == "class_thresholds":
             pairs = _json(name, value, tuple)
             values[name] = [(key, _number(name, each, ranges["score_threshold"])) for key, each in pairs]
-        elif name not in _OTHER_NAMES and (meant := _meant_by(name[:80])):
-            raise parameter_error(name, f"there is none of this name: use '{meant}'")
     return values
 
 
