@@ -34,7 +34,7 @@ COMMANDS = [
 ]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/architecture.md"])
+@pytest.mark.parametrize("page", ["docs/operators.md", "docs/architecture.md"])
 def test_the_library_examples_run(page):
     examples = [each for each in blocks(ROOT / page, "python") if "boxsieve.client" not in each]
     assert examples
@@ -47,7 +47,7 @@ def test_every_command_parses(words):
     parse(words)
 
 
-@pytest.mark.parametrize("page", [README, *DOCS], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md", *DOCS], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
@@ -56,5 +56,5 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\(docs/(\S+\.md)\) \|", prose(README), re.MULTILINE)
+    listed = re.findall(r"\]\(docs/(\S+\.md)\)", prose(README).split("\n## Manual\n")[1])
     assert sorted(listed) == [page.name for page in DOCS]

@@ -14,7 +14,7 @@ from tests.detectors.repositories import AS_YOLO, ROOT, check_repository, run
 from tests.detectors.samples import photo
 from tests.detectors.tiny_detectors import add_plugin_node, save_constant_graph, yolo_values
 
-PAGES = ("detectors", "built-in-detectors", "ultralytics", "own-detectors", "graphs")
+PAGES = ("detectors", "families", "own-detectors")
 MANUAL = "".join((ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8") for page in PAGES)
 COMMANDS = [
     shlex.split(line.replace("scripts/demo.sh", "boxsieve demo").removesuffix("&"), comments=True)

@@ -155,7 +155,7 @@ def test_a_misspelt_parameter_fails_the_load(load):
 
 
 def test_the_examples_of_the_manual_run(server, load, repository, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text().replace("127.0.0.1:8001", server.grpc_url)
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text().replace("127.0.0.1:8001", server.grpc_url)
     monkeypatch.chdir(tmp_path)
     Path("my_models").symlink_to(repository)
     for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
@@ -164,7 +164,7 @@ def test_the_examples_of_the_manual_run(server, load, repository, tmp_path, monk
 
 
 def test_the_manual_names_every_metric_and_states_the_limits(server):
-    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    manual = "".join((Path(__file__).parents[2] / "docs" / page).read_text() for page in ("serving.md", "models.md"))
     published = re.findall(r"^# TYPE (boxsieve_\w+)", fetch(server.metrics_url.split("/")[2], "/metrics"), re.MULTILINE)
     assert set(re.findall(r"^\| `(boxsieve_\w+)` \|", manual, re.MULTILINE)) == set(published)
     for name, default in (PhotoLimits()._asdict() | OperatorLimits()._asdict()).items():
