@@ -20,6 +20,11 @@ def test_every_operator_with_vectors_has_them():
     assert len({path.parent.name for path in CASES}) == 9
 
 
+@pytest.mark.skipif(not ONNX_STANDARD.is_dir(), reason="needs ONNX's own cases in ../shared")
+def test_the_cases_of_the_onnx_standard_are_among_them():
+    assert any(path.parent == ONNX_STANDARD for path in CASES)
+
+
 @pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_matches_the_original(device, path):
     case = np.load(path, allow_pickle=False)
