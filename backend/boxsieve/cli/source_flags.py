@@ -31,7 +31,7 @@ def add_pixel_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 def add_head_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("an ONNX file's outputs", "Export asks for those that it needs.").add_argument
     add("--layout", metavar="NAME", help="the family of the head: yolo, yolo-objectness, yolox, rows or boxes-scores")
-    add("--num-classes", type=flags.positive, metavar="C", help="where there are no class names")
+    add("--num-classes", type=flags.positive, metavar="C", help="where the file names no classes, or the wrong ones")
     add("--extra-channels", type=flags.count, metavar="E", help="mask or keypoint channels after a YOLO head's classes")
     add("--boxes-output", metavar="NAME", help="which of two outputs holds the boxes")
     add("--box-format", choices=get_args(BoxFormat), help="corners, corners with y first, or centre and size")
@@ -40,7 +40,7 @@ def add_head_flags(parser: argparse.ArgumentParser) -> None:
     add("--background-class", type=flags.count, metavar="ID", help="a column of the scores that is never detected")
     add("--use-output", action="append", metavar="NAME", help="an output that holds the detections; may be repeated")
     add("--head", type=Path, metavar="FILE.py", help="your own decode(outputs), which is appended to the graph")
-    add("--no-nms", action="store_const", const=True, help="only threshold, sort and limit; for detr too")
+    add("--no-nms", action="store_const", const=True, help="only threshold, sort and limit")
     add("--classes", type=flags.count, nargs="+", metavar="ID", help="keep only these classes")
     add("--agnostic", action="store_const", const=True, help="let boxes of different classes suppress each other")
     add("--multi-label", action="store_const", const=True, help="let one box be detected as several classes")
