@@ -60,7 +60,7 @@ def test_the_servers_other_processes_wait_only_for_a_huge_photo(monkeypatch):
             os.close(lock)
         return False
 
-    monkeypatch.setattr(encoded_photos, "_HUGE_PIXELS", 100)
+    monkeypatch.setattr(encoded_photos, "HUGE_PIXELS", 100)
     for side in (11, 10):
         with encoded_photos.decoded(encode(Image.new("RGB", (side, side))), "it", {}, PhotoLimits()):
             assert is_taken() == (side == 11)

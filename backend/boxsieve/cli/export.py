@@ -1,11 +1,12 @@
 """`boxsieve export`: a detector as a Triton model repository."""
 
 import argparse
+import contextlib
 import dataclasses
 import shlex
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -25,8 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("detector", metavar="DETECTOR", help=f"{', '.join(BUILT_IN_DETECTORS)}, or the path of an ONNX file")
     add("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder, or an earlier export to add to")
     add("--name", help="of the model (default: the detector's, or the file's)")
-    kept = "revisions to keep, besides any that hold your files or that a server uses (default: %(default)s)"
-    add("--keep", type=flags.positive, default=KEPT_REVISIONS, metavar="N", help=kept)
+    add_keep_flag(parser)
+    add("--detach", nargs="+", action="extend", metavar="X", help="attached networks to leave out; the others stay")
     add("--target", choices=TARGETS, default=DEFAULT_TARGET, help="what runs the networks (default: %(default)s)")
     add("--fuse", action="store_true", help="run all steps in one model and process, in place of an ensemble")
     add("--fp16", action="store_true", help="for tensorrt: run convolutions and matrix products in half precision")
@@ -38,6 +39,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_input_flags(parser)
     add_head_flags(parser)
     _add_trial_flags(parser)
+
+
+def add_keep_flag(parser: argparse.ArgumentParser) -> None:
+    kept = "revisions to keep, besides any that hold your files or that a server uses (default: %(default)s)"
+    parser.add_argument("--keep", type=flags.positive, default=KEPT_REVISIONS, metavar="N", help=kept)
 
 
 def _add_trial_flags(parser: argparse.ArgumentParser) -> None:
@@ -59,8 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     given["class_names"] = arguments.class_names and read_class_names(arguments.class_names)
     extra = "export" if arguments.detector in BUILT_IN_DETECTORS else "onnx"
     exporting = import_extra("boxsieve.detectors.export", extra)
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # removes the unfinished folder
-    try:
+    with cleaning_up_when_stopped():
         name = exporting.export(
             arguments.detector,
             arguments.out,
@@ -75,10 +80,9 @@ def run(arguments: argparse.Namespace) -> int:
             draw=arguments.draw,
             trust_layout=arguments.trust_layout,
             keep=arguments.keep,
+            detach=arguments.detach or (),
             command=recorded_command(arguments.words, arguments.out),
         )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
     kind = "fused models" if arguments.fuse else "ensembles"
     print(f"Wrote the {kind} {name} and {name}_tensor for the target {arguments.target}. Next:")
@@ -89,11 +93,21 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+@contextlib.contextmanager
+def cleaning_up_when_stopped() -> Iterator[None]:
+    """SIGTERM then leaves as an exception does, which removes the unfinished folder."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def recorded_command(words: Sequence[str], repository: Path) -> str:
     """With DIR for the repository, which names no path of its own, so that it can be moved."""
     shown = ["boxsieve"]
     for word in words:
         flag, equals, value = word.partition("=") if word.startswith("--out=") else ("", "", word)
-        is_repository = Path(value) == repository and (flag or shown[-1] == "--out")
+        is_repository = Path(value) == repository and (flag or shown[-1] in ("--out", "attach"))
         shown.append(f"{flag}{equals}DIR" if is_repository else word)
     return shlex.join(shown)

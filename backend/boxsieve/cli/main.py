@@ -14,6 +14,7 @@ from boxsieve.core.stream_address import without_secrets
 COMMANDS = {
     "demo": "export a detector, start Triton, and detect and draw objects in photos",
     "export": "write a Triton model repository for a detector",
+    "attach": "run a second network, such as a classifier, on each detection of an exported detector",
     "models": "list the revisions of a repository's detectors",
     "rollback": "make an earlier revision of a detector current",
     "build": "build the TensorRT plans of an export, for this machine",

@@ -8,10 +8,12 @@ from pathlib import Path
 from anyascii import anyascii
 
 from boxsieve.core.errors import BoxsieveError
+from boxsieve.detectors.attachments import with_attached_of
 from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
 from boxsieve.detectors.runtimes import DEFAULT_TARGET, runtime_for
 from boxsieve.detectors.sources.families import pipeline_of
-from boxsieve.detectors.trial.references import write_reference
+from boxsieve.detectors.trial.attached import reference_inputs, try_attached
+from boxsieve.detectors.trial.references import record, write_reference
 from boxsieve.detectors.trial.run import Trial
 from boxsieve.detectors.writers.files import write_models
 from boxsieve.repository.changes import KEPT_REVISIONS, Draft, new_revision
@@ -35,11 +37,13 @@ def export(
     draw: Path | None = None,
     trust_layout: bool = False,
     keep: int = KEPT_REVISIONS,
+    detach: Sequence[str] = (),
     command: str | None = None,
 ) -> str:
     """Export a built-in detector or an ONNX file as a new revision, and return the name of its photo model.
 
     It is tried on the `samples`, or else on a photo of the package's, and the first is drawn in `draw`.
+    The networks that are attached to the current revision stay, but for those in `detach`.
     """
     is_named = name is not None
     name = _default_name(detector) if name is None else name
@@ -67,9 +71,13 @@ def export(
         pipeline = pipeline_of(detector, options)
         for note in runtime.notes(pipeline):
             report(note)
-        manifest = write_models(draft.folder, runtime.edited(pipeline, fp16), manifest)
+        served = with_attached_of(draft.previous, runtime.edited(pipeline, fp16), runtime.on_gpu, detach)
+        manifest = write_models(draft.folder, served, manifest)
         draft.check_names()
         references = trial.run(pipeline, name, runtime, fp16, report)
+        try_attached(served, trial.samples, report)
+        if runtime.on_gpu:
+            references += [record(step.graph, reference_inputs(attachment)) for step, attachment in served.attached]
         for reference, recipe in zip(references, manifest.plans or (), strict=True):
             write_reference(reference, draft.folder, recipe)
         if build:

@@ -41,6 +41,24 @@ DETECTIONS = {
 }
 
 
+class Attachment(NamedTuple):
+    """How a graph runs on each detection's crop."""
+
+    name: str
+    canvas: Canvas
+    batch_size: int
+    margin: float
+    for_classes: Sequence[int] | None
+    class_names: Sequence[str] | None  # the network's own
+    source: str  # its file, as it was given
+    sha256: str
+    fp16: bool
+
+    @property
+    def output(self) -> str:
+        return f"detection_{self.name}"
+
+
 class GraphStep(NamedTuple):
     """Runs on TensorRT or on ONNX Runtime."""
 
@@ -54,6 +72,7 @@ class GraphStep(NamedTuple):
     fixed_batch: int | None = None
     plan_graph: onnx.ModelProto | None = None  # for TensorRT, where sizes within `graph` depend on values
     plan_notes: Sequence[str] = ()  # what the user should know where a plan runs it
+    attachment: Attachment | None = None  # with one, `sources` are those of `steps/crops.py`
 
 
 class OperatorStep(NamedTuple):
@@ -100,6 +119,11 @@ class Pipeline(NamedTuple):
     notes: Sequence[str] = ()  # what the user should know about the result
     clips_boxes: bool = True  # to the photo
     claims: Claims | None = None
+    class_count: int | None = None  # class ids are below it. A head that gives ids need not say
+
+    @property
+    def attached(self) -> list[tuple[GraphStep, Attachment]]:
+        return [(step, step.attachment) for step in self.steps if isinstance(step, GraphStep) and step.attachment]
 
     @property
     def detection_step(self) -> str:

@@ -10,9 +10,19 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.detectors.pipeline import Claims, FinishStep, GraphStep, Kind, ModelOutput, OperatorStep, Pipeline
+from boxsieve.detectors.pipeline import (
+    Attachment,
+    Claims,
+    FinishStep,
+    GraphStep,
+    Kind,
+    ModelOutput,
+    OperatorStep,
+    Pipeline,
+)
 from boxsieve.repository.revisions import Revision
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.model_config import TensorConfig
@@ -20,7 +30,7 @@ from boxsieve.steps.model_config import TensorConfig
 _TYPE = "$type"
 _RECORDS = {
     each.__name__: each
-    for each in (Pipeline, Canvas, GraphStep, OperatorStep, FinishStep, ModelOutput, TensorConfig, Claims)
+    for each in (Pipeline, Canvas, GraphStep, OperatorStep, FinishStep, ModelOutput, TensorConfig, Claims, Attachment)
 }
 
 
@@ -49,6 +59,11 @@ def pipeline_as_data(pipeline: Pipeline, graph_files: Mapping[str, str]) -> Any:
     return plain(pipeline)
 
 
+def has_attached(revision: Revision) -> bool:
+    """It reads no graph, so that export can replace a revision whose files are damaged."""
+    return any(step.get("attachment") for step in (revision.manifest.pipeline or {}).get("steps", ()))
+
+
 def read_pipeline(revision: Revision) -> Pipeline:
     """Its graphs already have the runtime's edits."""
     if revision.manifest.pipeline is None:
@@ -71,6 +86,11 @@ def read_pipeline(revision: Revision) -> Pipeline:
 
     try:
         pipeline: Pipeline = typed(revision.manifest.pipeline)
+    except (OSError, DecodeError) as error:
+        raise BoxsieveError(
+            f"a graph of {revision.name} is missing or damaged ({type(error).__name__}): "
+            "roll back, or export it to another folder"
+        ) from error
     except (KeyError, TypeError) as error:
         raise BoxsieveError(f"the manifest of {revision.name} is from a later boxsieve, or edited: {error}") from error
     return pipeline

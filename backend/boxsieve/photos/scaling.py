@@ -1,7 +1,7 @@
 """Scaling a decoded photo with the library that its detector was tested with.
 
 Each takes RGB or opaque RGBA, and gives [height,width,4] uint8 as Pillow holds it:
-red, green, blue and a spare byte.
+red, green, blue and a spare byte. `scale_part` takes such pixels, or a view of some, and its result is in C order.
 """
 
 import contextlib
@@ -21,23 +21,34 @@ class PillowScaler:
         scaled = photo.resize((width, height), Image.Resampling.BILINEAR)
         return np.frombuffer(_copied(scaled), np.uint8).reshape(height, width, 4)
 
+    def scale_part(self, pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+        size = pixels.shape[1], pixels.shape[0]
+        part = Image.frombuffer("RGBX", size, np.ascontiguousarray(pixels), "raw", "RGBX", 0, 1)
+        return self.scale(part, width, height)
+
 
 class OpenCvScaler:
-    """Reads Pillow's memory in place, through Arrow: copying a photo out takes twice as long as scaling it."""
-
     def __init__(self, interpolation: str) -> None:
-        self._cv2, self._arrow = import_extra("cv2", "server"), import_extra("nanoarrow", "server")
+        self._cv2 = import_extra("cv2", "server")
+        import_extra("nanoarrow", "server")  # so that its absence fails the load, and not each request
         self._interpolation = getattr(self._cv2, interpolation)
 
     def scale(self, photo: Image.Image, width: int, height: int) -> np.ndarray:
-        try:
-            memory = self._arrow.c_array(photo).child(0).view().buffer(1)
-        except ValueError:  # Arrow needs it in one piece, as `backend/model.py` asks Pillow to keep a served photo
-            memory = _copied(photo)
-        pixels = np.frombuffer(memory, np.uint8).reshape(photo.height, photo.width, 4)
-        if photo.size == (width, height):
-            return pixels
+        return self.scale_part(pixels_of(photo), width, height)
+
+    def scale_part(self, pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+        if pixels.shape[:2] == (height, width):
+            return np.ascontiguousarray(pixels)
         return self._cv2.resize(pixels, (width, height), interpolation=self._interpolation)
+
+
+def pixels_of(photo: Image.Image) -> np.ndarray:
+    """Read Pillow's memory in place, through Arrow: copying a photo out takes twice as long as scaling it."""
+    try:
+        memory = import_extra("nanoarrow", "server").c_array(photo).child(0).view().buffer(1)
+    except ValueError:  # Arrow needs it in one piece, as `backend/model.py` asks Pillow to keep a served photo
+        memory = _copied(photo)
+    return np.frombuffer(memory, np.uint8).reshape(photo.height, photo.width, 4)
 
 
 def _copied(photo: Image.Image) -> bytes:

@@ -19,7 +19,7 @@ _PARAMETER = "image_encoding"
 _DATA_URL = re.compile(rb"data:[^,]{0,200};base64,")
 _START_OF_BASE64 = re.compile(rb"\s{0,8}[\w+/-]{32}")  # every format has other bytes among its first 32
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_HUGE_PIXELS = 60_000_000  # 240 MB once decoded, and more than a phone's 50 million
+HUGE_PIXELS = 60_000_000  # 240 MB once decoded, and more than a phone's 50 million
 
 
 @contextlib.contextmanager
@@ -31,7 +31,7 @@ def decoded(
     limits.check_bytes(name, len(encoded))
     header = open_photo(io.BytesIO(encoded), name)
     limits.check_pixels(name, *header.size)
-    turn = _only_huge_photo() if header.width * header.height > _HUGE_PIXELS else contextlib.nullcontext()
+    turn = _only_huge_photo() if header.width * header.height > HUGE_PIXELS else contextlib.nullcontext()
     with turn, contextlib.closing(header), contextlib.closing(decode_in_place(header, name, grey)) as photo:
         yield photo
 

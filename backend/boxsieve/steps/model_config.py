@@ -16,13 +16,14 @@ from boxsieve.core.errors import ConfigError
 
 CUDA_POOL_PARAMETER = "cuda_pool_mb"
 CLASS_NAMES = "class_names"
+ATTACHED = "attached"
 # An output whose name ends so repeats another. Triton drops an ensemble's step by counting its unwanted outputs, and
 # miscounts one that both clients and later steps read: the request then fails as a "deadlock". So each gets its own.
 ONWARD = ".onward"
 REVISION = "revision"  # a parameter, and an output too, since a response's parameters do not leave an ensemble
 # Others read these: the server that loads the model, and its clients.
 _NOT_FOR_STEPS = frozenset(
-    {"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH", CUDA_POOL_PARAMETER, CLASS_NAMES, REVISION}
+    {"FORCE_CPU_ONLY_INPUT_TENSORS", "EXECUTION_ENV_PATH", CUDA_POOL_PARAMETER, CLASS_NAMES, REVISION, ATTACHED}
 )
 _REQUIRED: Any = object()
 _WORDS = {bool: "true or false", int: "an integer", float: "a number", str: "text", list: "a list", type(None): "null"}

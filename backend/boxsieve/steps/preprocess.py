@@ -10,9 +10,10 @@ from boxsieve.core.cores import usable_cores
 from boxsieve.core.errors import ConfigError, RefusalError
 from boxsieve.ops.request_parameters import check_photo_parameters
 from boxsieve.photos.limits import PhotoLimits
-from boxsieve.photos.scaling import SCALERS
+from boxsieve.photos.scaling import SCALERS, pixels_of
 from boxsieve.steps.canvas_config import IMAGES, read_canvas
 from boxsieve.steps.encoded_photos import decoded
+from boxsieve.steps.full_photos import FULL_PHOTO_TENSORS, FULL_PIXELS, full_photo_tensors, most_kept_pixels
 from boxsieve.steps.further_inputs import FURTHER_INPUTS, further_input
 from boxsieve.steps.limits import read_limits
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
@@ -32,6 +33,7 @@ GEOMETRY_OUTPUTS = {
 class _Photo(NamedTuple):
     scaled: ScaledPhoto
     size: tuple[int, int]  # its own width and height
+    full: np.ndarray | None  # its own pixels, where they are kept for an attached network
 
 
 class PreprocessStep:
@@ -39,7 +41,10 @@ class PreprocessStep:
 
     def __init__(self, config: ModelConfig, resources: Resources) -> None:
         self._canvas, self._limits = read_canvas(config), read_limits(config, PhotoLimits)
-        _check_tensors(config, GEOMETRY_OUTPUTS | PIXEL_TENSORS)
+        _check_tensors(config, GEOMETRY_OUTPUTS | PIXEL_TENSORS | FULL_PHOTO_TENSORS)
+        self._gives_full_photos = FULL_PIXELS in config.outputs
+        most_kept = most_kept_pixels(config)
+        self._most_kept_pixels = most_kept if self._canvas.channels > 1 else 0  # a grey photo has lost its colours
         self._further = {
             name: each
             for name, each in config.outputs.items()
@@ -83,7 +88,8 @@ class PreprocessStep:
             ):
                 placement = self._canvas.place(*photo.size)
                 pixels = self._scaler.scale(photo, placement.width, placement.height)
-                return _Photo(ScaledPhoto(pixels, placement), photo.size)
+                is_kept = photo.width * photo.height <= self._most_kept_pixels
+                return _Photo(ScaledPhoto(pixels, placement), photo.size, pixels_of(photo) if is_kept else None)
         except RefusalError as refusal:  # the frames behind it hold the decoder, and that the pixels
             refusal.__cause__ = refusal.__context__ = None
             return refusal.with_traceback(None)
@@ -104,6 +110,8 @@ class PreprocessStep:
                 outputs[IMAGES] = next(images)
             if any(map(request.wants, self._pixel_outputs)):
                 outputs |= to_tensors([each.scaled for each in photos], self._canvas)
+            if self._gives_full_photos:
+                outputs |= full_photo_tensors([each.full for each in photos])
             answers.append(outputs)
         return answers
 

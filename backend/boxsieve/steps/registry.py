@@ -18,6 +18,7 @@ STEPS: dict[str, tuple[str, Stage]] = {
     "corners": ("finish.corners:CornersStep", "finishing"),
     "masks": ("finish.masks:MasksStep", "finishing"),
     "pasted_masks": ("finish.pasted_masks:PastedMasksStep", "finishing"),
+    "crops": ("crops:CropsStep", "scaling"),
     "fused": ("fused:FusedStep", "finishing"),  # its own share is handing tensors on
     **dict.fromkeys(SERVED, ("operator_step:BatchedOperatorStep", "nms")),
 }

@@ -137,6 +137,7 @@ def head_pipeline(file: OnnxFile, head: Head) -> Pipeline:
         max_batch_size=file.max_batch_size,
         notes=network.notes,
         claims=_claims(file, head),
+        class_count=head.classes,
     )
 
 

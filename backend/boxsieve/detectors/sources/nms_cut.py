@@ -113,6 +113,7 @@ def _cut(new: Replacement, node_outputs: list[str]) -> Pipeline:
         class_names=file.class_names(new.classes),
         max_batch_size=file.max_batch_size,
         notes=[*network.notes, *new.notes],
+        class_count=new.classes,
     )
 
 

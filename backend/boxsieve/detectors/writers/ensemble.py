@@ -7,6 +7,7 @@ from boxsieve.detectors.writers.step_configs import Config, served_tensors, step
 from boxsieve.detectors.writers.wiring import Wiring, photo_and_tensor_models, photo_wiring
 from boxsieve.steps.canvas import Canvas
 from boxsieve.steps.canvas_config import IMAGES, input_canvas_parameters
+from boxsieve.steps.full_photos import FULL_PIXELS
 from boxsieve.steps.model_config import CLASS_NAMES
 from boxsieve.steps.photo_by_photo import DIMS, PHOTO_BY_PHOTO
 from boxsieve.steps.pixel_tensors import PIXEL_TENSORS, PIXELS, PLACEMENT
@@ -54,13 +55,14 @@ def _hand_over_pixels(canvas: Canvas, models: dict[str, Config], wiring: Wiring,
 
 def _hand_over_dims(pipeline: Pipeline, models: dict[str, Config], wiring: Wiring) -> None:
     """Edit an ensemble so that a request's photos may differ in size. Triton's own TensorRT backend has no such way."""
-    networks = [step.name for step in pipeline.steps if isinstance(step, GraphStep)]
+    networks = [step.name for step in pipeline.steps if isinstance(step, GraphStep) and not step.attachment]
     free = {
         f"{step}.{each['name']}": (step, each)
         for step in (PREPROCESS, *networks)
         for each in models[step]["output"]
         if -1 in each["dims"]
     }
+    free.pop(f"{PREPROCESS}.{FULL_PIXELS}", None)  # its sizes travel with it already
     for reader, sources in wiring.items():
         for key, source in [each for each in sources.items() if each[1] in free]:
             writer, tensor = free[source]

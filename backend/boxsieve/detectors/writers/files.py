@@ -11,6 +11,7 @@ from boxsieve.detectors.stored_pipeline import pipeline_as_data
 from boxsieve.detectors.writers import ensemble, fused
 from boxsieve.detectors.writers.onward import with_onward_tensors
 from boxsieve.repository.manifest import Manifest
+from boxsieve.steps import crops
 from boxsieve.tensorrt.recipes import GRAPH_FILE
 
 
@@ -30,15 +31,18 @@ def write_models(repository: Path, pipeline: Pipeline, manifest: Manifest) -> Ma
     for step in pipeline.steps:
         if isinstance(step, GraphStep):
             folders = writer.graph_folders(step, manifest.name, configs)
+            if step.attachment:
+                folders = [f"{each}/{crops.NETWORK}" for each in folders]
             _write_graph(step, [repository / each / GRAPH_FILE for each in folders])
-            plans += runtime.recipes(step, folders, pipeline.max_batch_size)
+            batch_size = step.attachment.batch_size if step.attachment else pipeline.max_batch_size
+            plans += runtime.recipes(step, folders, batch_size)
             graph_files[step.name] = f"{folders[0]}/{GRAPH_FILE}"
     return replace(manifest, plans=plans, pipeline=pipeline_as_data(pipeline, graph_files))
 
 
 def _write_graph(step: GraphStep, paths: list[Path]) -> None:
     for path in paths:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(paths[0]) as new:
         new.write_bytes(step.graph.SerializeToString())
     for copy in paths[1:]:  # Triton may fetch a model's folder alone, as from an object store

@@ -9,12 +9,13 @@ import numpy as np
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.scheduling import scheduling
 from boxsieve.detectors.graphs import Tensor
-from boxsieve.detectors.pipeline import PREPROCESS, FinishStep, GraphStep, OperatorStep, Pipeline
+from boxsieve.detectors.pipeline import PREPROCESS, Attachment, FinishStep, GraphStep, OperatorStep, Pipeline
 from boxsieve.detectors.runtimes.base import Runtime
 from boxsieve.detectors.writers.step_limits import raised_limits
 from boxsieve.steps import preprocess
 from boxsieve.steps.canvas_config import IMAGES, canvas_parameters
 from boxsieve.steps.finish.base import BOXES, SIZE, TRANSFORM
+from boxsieve.steps.full_photos import FULL_PHOTO_TENSORS
 from boxsieve.steps.further_inputs import FURTHER_INPUTS
 from boxsieve.steps.model_config import ONWARD, REVISION, TensorConfig
 
@@ -28,8 +29,10 @@ def step_configs(pipeline: Pipeline, name: str, runtime: Runtime, revision: int)
     models = {PREPROCESS: _preprocess_config(pipeline, f"{name}_{PREPROCESS}")}
     largest = _output_dims(PREPROCESS, models[PREPROCESS])
     for step in pipeline.steps:
-        if isinstance(step, GraphStep):
-            config = _graph_config(step, f"{name}_{step.name}", pipeline.max_batch_size, runtime)
+        if isinstance(step, GraphStep) and step.attachment:
+            config = _crops_config(step, step.attachment, f"{name}_{step.name}", models, runtime)
+        elif isinstance(step, GraphStep):
+            config = graph_config(step, f"{name}_{step.name}", pipeline.max_batch_size, runtime)
             largest |= _output_dims(step.name, config, step.largest_outputs)
         elif isinstance(step, FinishStep):
             config = _finish_config(step, f"{name}_{step.name}", models, runtime)
@@ -67,18 +70,19 @@ def _preprocess_config(pipeline: Pipeline, name: str) -> Config:
         if info.name in FURTHER_INPUTS and step.sources[info.name] == f"{PREPROCESS}.{info.name}"
     }
     geometry = {each["name"]: each for each in served_tensors(preprocess.GEOMETRY_OUTPUTS)}
+    full_photos = served_tensors(FULL_PHOTO_TENSORS) if pipeline.attached else []
     return {
         "name": name,
         "backend": "boxsieve",
         "max_batch_size": pipeline.max_batch_size,
         "input": [{"name": preprocess.INPUT, "data_type": "TYPE_STRING", "dims": [1]}],
-        "output": [*images, *(geometry | further).values()],
+        "output": [*images, *(geometry | further).values(), *full_photos],
         **scheduling(kind="KIND_CPU"),
         "parameters": {"operator": "preprocess", **canvas_parameters(canvas)},
     }
 
 
-def _graph_config(step: GraphStep, name: str, max_batch_size: int, runtime: Runtime) -> Config:
+def graph_config(step: GraphStep, name: str, max_batch_size: int, runtime: Runtime) -> Config:
     return {
         "name": name,
         "backend": runtime.network_fields["backend"],
@@ -107,8 +111,8 @@ def _operator_config(step: OperatorStep, name: str, pipeline: Pipeline, runtime:
 
 
 def _finish_config(step: FinishStep, name: str, earlier: Mapping[str, Config], runtime: Runtime) -> Config:
-    made = {f"{key}.{each['name']}": each for key, model in earlier.items() for each in model["output"]}
-    inputs = {key: made[source] | {"name": key} for key, source in step.sources.items()}
+    made = _made_by(earlier)
+    inputs: dict[str, Config] = {key: made[source] | {"name": key} for key, source in step.sources.items()}
     geometry = [made[f"{PREPROCESS}.{key}"] | {"optional": True} for key in (TRANSFORM, SIZE)]
     rows = {key: row._replace(dims=(inputs[BOXES]["dims"][0], *row.dims)) for key, row in step.rows.items()}
     on_gpu = step.has_kernel and runtime.on_gpu
@@ -116,12 +120,46 @@ def _finish_config(step: FinishStep, name: str, earlier: Mapping[str, Config], r
         "name": name,
         "backend": "boxsieve",
         "max_batch_size": earlier[PREPROCESS]["max_batch_size"],
-        "input": [*(each | {"allow_ragged_batch": -1 in each["dims"] or None} for each in inputs.values()), *geometry],
+        "input": [*map(_ragged_if_free, inputs.values()), *geometry],
         "output": [*(inputs[key] for key in step.passes_on), *served_tensors(rows)],
         **scheduling(runtime.timeout_seconds, kind="KIND_GPU" if on_gpu else "KIND_CPU"),
         "parameters": {"operator": step.operator, **step.parameters}
         | ({"FORCE_CPU_ONLY_INPUT_TENSORS": "no"} if on_gpu else {}),
     }
+
+
+def _crops_config(
+    step: GraphStep, attachment: Attachment, name: str, earlier: Mapping[str, Config], runtime: Runtime
+) -> Config:
+    """The step holds its network, since a batch of photos has any number of crops, and perhaps none."""
+    made = _made_by(earlier) | {preprocess.INPUT: earlier[PREPROCESS]["input"][0]}
+    inputs = {key: made[source] | {"name": key} for key, source in step.sources.items()}
+    images, values = _tensor_configs(map(Tensor.declared_by, (*step.graph.graph.input, *step.graph.graph.output)))
+    crop = {"data_type": images["data_type"], "dims": images["dims"], **canvas_parameters(attachment.canvas)}
+    return {
+        "name": name,
+        "backend": "boxsieve",
+        "max_batch_size": earlier[PREPROCESS]["max_batch_size"],
+        "input": list(map(_ragged_if_free, inputs.values())),
+        "output": [values | {"name": attachment.output, "dims": [inputs[BOXES]["dims"][0], *values["dims"]]}],
+        **network_scheduling(runtime),
+        "parameters": {
+            "operator": "crops",
+            "margin": attachment.margin,
+            "for_classes": attachment.for_classes,
+            "network_batch_size": attachment.batch_size,
+            "network.operator": runtime.operator,
+            **{f"crop.{key}": value for key, value in crop.items()},
+        },
+    }
+
+
+def _made_by(models: Mapping[str, Config]) -> dict[str, Config]:
+    return {f"{step}.{each['name']}": each for step, model in models.items() for each in model["output"]}
+
+
+def _ragged_if_free(tensor: Config) -> Config:
+    return tensor | {"allow_ragged_batch": -1 in tensor["dims"] or None}
 
 
 def _tensor_configs(tensors: Iterable[Tensor]) -> list[Config]:

@@ -7,7 +7,7 @@ from boxsieve.detectors.pipeline import PREPROCESS, FinishStep, ModelOutput, Pip
 from boxsieve.detectors.writers.step_configs import Config
 from boxsieve.steps import preprocess
 from boxsieve.steps.finish.base import SIZE, TRANSFORM
-from boxsieve.steps.model_config import REVISION
+from boxsieve.steps.model_config import ATTACHED, REVISION
 
 Wiring = dict[str, dict[str, str]]  # each step's sources
 
@@ -39,7 +39,11 @@ def photo_and_tensor_models(
     parameters = {REVISION: models[pipeline.detection_step]["parameters"][REVISION]}
     if pipeline.class_names is not None:
         parameters["class_names"] = list(pipeline.class_names)
-    return [model | {"parameters": dict(parameters)} for model in (photo, tensor_model)]
+    attached = {x.name: {"class_names": x.class_names, "for_classes": x.for_classes} for _, x in pipeline.attached}
+    return [
+        photo | {"parameters": parameters | ({ATTACHED: attached} if attached else {})},
+        tensor_model | {"parameters": parameters},
+    ]
 
 
 def _tensor_model_wiring(pipeline: Pipeline) -> Wiring:
