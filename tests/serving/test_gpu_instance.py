@@ -13,6 +13,7 @@ import pytest
 from boxsieve.configs.config_text import parameter_text
 from boxsieve.configs.operator_config import operator_config
 from boxsieve.configs.stock_models import stock_configs
+from boxsieve.core.errors import BoxsieveError
 from boxsieve.steps.instance_gpu import InstanceGpu
 from boxsieve.steps.step import Request
 from boxsieve.steps.totals import Totals
@@ -176,3 +177,12 @@ def test_outputs_for_another_step_go_to_triton_through_dlpack(monkeypatch):
     assert all(isinstance(array, EmulatedArray) for array in through_dlpack.values())
     assert list(from_host) == ["detection_extras"]  # empty, so it has no address to share
     assert_same(from_gpu(through_dlpack) | from_host, expected_answer(request))
+
+
+def test_a_gpu_that_answers_otherwise_than_the_cpu_serves_nothing(monkeypatch):
+    device = emulator.device(GPU)
+    launch = device.launch
+    monkeypatch.setattr(device, "launch", lambda x, *_: launch([each for each in x if "narrow" not in each[0]]))
+
+    with emulator.install(), pytest.raises(BoxsieveError, match="the GPU's num_detections differs from the CPU's"):
+        build_step(NMS, device_id=GPU)

@@ -90,14 +90,12 @@ class OperatorModel:
     def sample_call(self, space: Space) -> Call:
         """Return a call on two tiny images, which proves the keywords and reaches the kernels that they need."""
         sizes, declared = self._served.sample(self._settings), self._config.inputs
-        tensors = {
-            tensor.name: np.ones(
-                (2, *tensor.sized(sizes)),
-                _INPUT_TYPES[declared[tensor.name].data_type],
-            )
-            for tensor in self._inputs
-            if tensor.name in declared and tensor.name not in self._constants
-        }
+        random, tensors = np.random.default_rng(0), {}
+        for tensor in self._inputs:
+            if tensor.name in declared and tensor.name not in self._constants:
+                shape = (2, *tensor.sized(sizes))
+                values = random.random(shape) if tensor.is_bulk else np.ones(shape)
+                tensors[tensor.name] = values.astype(_INPUT_TYPES[declared[tensor.name].data_type])
         call = self._operator.prepare(self._arguments(tensors, space), space=space)
         job, limit = call.plan.job, self._served.limit
         if limit and job.limit == Limit():

@@ -27,8 +27,7 @@ class BatchedOperatorStep:
         self._model, self._totals, self._gpu = OperatorModel(config), resources.totals, resources.gpu
         self._output_names, self._seconds = tuple(config.outputs), self._model.limit_seconds
         self._expects_gpu_inputs = config.device_id is not None
-        for space in (NUMPY, self._gpu.space) if self._gpu else (NUMPY,):
-            run_together([self._model.sample_call(space)])
+        self._try_the_engines()
         self._model.check_declared_sizes()
 
     def execute(self, requests: Sequence[Request]) -> list[Answer]:
@@ -41,6 +40,16 @@ class BatchedOperatorStep:
             work = [(requests[index], calls[index]) for index in places]
             answers.update(zip(places, together_or_apart(self._answer, work), strict=True))
         return in_order(answers)
+
+    def _try_the_engines(self) -> None:
+        """Both give the same bits, unless the card, its driver or the compiler is at fault."""
+        (expected,), _ = run_together([self._model.sample_call(NUMPY)])
+        if self._gpu is None:
+            return
+        (result,), _ = run_together([self._model.sample_call(self._gpu.space)])
+        for name in self._output_names:
+            if self._gpu.space.to_numpy(getattr(result, name)).tobytes() != getattr(expected, name).tobytes():
+                raise BoxsieveError(f"on a sample, the GPU's {name} differs from the CPU's: run boxsieve check")
 
     def _send_small_inputs(self, requests: Sequence[Request]) -> dict[int, Array]:
         """Sizes and counts that follow other tensors to the GPU share one copy. Return each by its host array's id."""
