@@ -59,8 +59,8 @@ def parts(out: Path) -> list[Part]:
         Part("kernels", "Random jobs, sizes and untrusted values", 240, _tests("gpu", *_KERNELS), _TESTS, _PASSED),
         Part("plans", "Plans, fused models and ensembles", 420, plans, (*_TESTS, *_TRITON, *_PHOTOS), _PASSED),
         *map(_sanitized, ("memcheck", "racecheck", "initcheck")),
-        Part("operators", "Every operator's tests", 420, _tests("gpu", "ops"), (*_TESTS, *_PEERS), _PASSED),
         Part("tensorrt", "Every kind of graph, built and run", 1800, built, (*_TESTS, *_PEERS, *_EXPORT), _PASSED),
+        Part("operators", "Every operator's tests", 420, _tests("gpu", "ops"), (*_TESTS, *_PEERS), _PASSED),
         Part("speed", "Speed on every input", 540, bench("bench"), _BENCH, "Every answer equals"),
         Part(
             "triton",

@@ -144,7 +144,7 @@ def test_in_an_ensemble_only_the_photos_pixels_cross_to_the_gpu_as_bytes(server,
     answer = server.ask("any", as_request(encode(photo("coffee", 96, 32))))
 
     assert answer["num_detections"] > 0
-    assert gpu.copies == [PLACED_PHOTO.size + 16 * 48 * 4]
+    assert gpu.copies == [PLACED_PHOTO.size + 16 * 48 * 4, 6 * 4]  # and the six numbers of the way back
     assert server.totals.host_inputs == 0
 
 
