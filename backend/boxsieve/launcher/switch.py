@@ -8,6 +8,7 @@ import base64
 import collections
 import io
 import json
+import logging
 import re
 import threading
 import time
@@ -91,7 +92,10 @@ class Switch:
 
         self._snapshot.show(models)
         while not self._wait_until(is_done, _SILENT_SECONDS):
-            if not still_loading(self._triton.log(start)) and not self._wait_until(is_done, 3 * POLL_SECONDS):
+            if names := still_loading(self._triton.log(start)):
+                logging.getLogger(__name__).warning("boxsieve is still waiting for Triton to load %s", ", ".join(names))
+            elif not self._wait_until(is_done, 3 * POLL_SECONDS):
+                logging.getLogger(__name__).warning("Triton has stopped loading models, so boxsieve kills it")
                 self._triton.kill()
                 raise TritonGoneError
 
