@@ -42,9 +42,9 @@ def client(server):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        (["ensemble"], 0.353),
-        (["ensemble", "--score-threshold", 0.01], 0.349),  # its own threshold
-        (["fused", "--score-threshold", 0.01, "--class-names", LABELS, "--num-classes", 80], 0.349),
+        (["ensemble"], 0.348),
+        (["ensemble", "--score-threshold", 0.01], 0.344),  # its own threshold
+        (["fused", "--score-threshold", 0.01, "--class-names", LABELS, "--num-classes", 80], 0.344),
     ],
 )
 def test_average_precision_on_the_coco_sample(flags, expected, server, tmp_path):

@@ -50,14 +50,14 @@ def _add_trial_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the trial run", "Export tries the detector before it writes it.").add_argument
     add("--sample", type=Path, nargs="+", action="extend", metavar="PHOTO", help="default: a photo of an astronaut")
     add("--draw", type=Path, metavar="FILE", help="save the first photo with its best detections")
-    add("--trust-layout", action="store_true", help="only warn where the boxes or scores contradict the flags")
+    add("--trust-layout", action="store_true", help="only warn where the trial contradicts the flags")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--weights", type=Path, metavar="PATH", help="a torchvision detector's checkpoint, or a saved folder for detr")
-    add("--class-names", type=Path, metavar="FILE", help="one name per line, or a data.yaml or JSON file")
-    add("--size", type=flags.size, metavar="HxW", help="the height and width of the network's input")
+    add("--class-names", type=Path, metavar="FILE", help="one name per line, or a CSV, YAML or JSON file")
+    add("--size", type=flags.size, metavar="HxW", help="one canvas for all photos, in place of their own sizes")
 
 
 def run(arguments: argparse.Namespace) -> int:

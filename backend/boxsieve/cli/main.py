@@ -19,7 +19,7 @@ COMMANDS = {
     "rollback": "make an earlier revision of a detector current",
     "build": "build the TensorRT plans of an export, for this machine",
     "serve": "run Triton in the foreground",
-    "detect": "send photos or videos to a running server",
+    "detect": "send photos, videos or a live stream to a running server",
     "eval": "score a running model on labelled photos, in COCO's AP",
     "profile": "measure an export's throughput and latency on your photos, and see where the time goes",
     "check": "show devices and versions, and compare the GPU's results with the CPU's",
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         def error(self, message: str) -> NoReturn:
             super().error(without_passwords(message))
 
-    parser = Parser(prog="boxsieve", description="Detection post-processing for NVIDIA Triton.")
+    parser = Parser(prog="boxsieve", description="Export, serve and call object detectors on NVIDIA Triton.")
     parser.add_argument("--version", action="version", version=f"boxsieve {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
