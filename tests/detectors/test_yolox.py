@@ -85,6 +85,4 @@ def test_the_detections_are_those_of_its_own_recipe(client):
 
         answer = client.ask("fused", as_request(path.read_bytes()))
 
-        # Its recipe divides by the ratio, and not by that of the truncated size: up to a pixel of the canvas.
-        one_pixel = max(pixels.shape) / SIZE
-        assert_same_detections(detections_of(answer), by_its_own_recipe(session, pixels), box_tolerance=one_pixel)
+        assert_same_detections(detections_of(answer), by_its_own_recipe(session, pixels))
