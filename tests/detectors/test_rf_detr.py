@@ -58,7 +58,7 @@ def assert_as_predict(answer, model, image, threshold=0.5):
 
 def test_through_triton_with_no_flags_each_answers_as_predict(detectors, tmp_path):
     for name, (_, path) in detectors.items():
-        export(path, tmp_path / "models", "--name", name)
+        export(path, tmp_path / "models", "--name", name, *(["--fuse"] if name == "boxes" else []))
 
     with Server([tmp_path / "models"], models=list(detectors)) as server, Client(server.grpc_url) as client:
         for name, (model, _) in detectors.items():
