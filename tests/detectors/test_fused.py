@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from boxsieve.cuda.schedule import PLACED_PHOTO
 from boxsieve.launcher.server import Server
-from boxsieve.steps import preprocess
+from boxsieve.steps import encoded_photos, preprocess
 from boxsieve.steps.step import Request
 from tests.detectors import test_efficient_nms_cut as cut
 from tests.detectors import test_raw_heads as raw
@@ -158,9 +158,9 @@ def test_only_a_tensor_model_on_a_gpu_is_handed_inputs_that_lie_on_one(name, fla
 
 
 def test_a_batchs_photos_decode_in_parallel(exported, monkeypatch):
-    monkeypatch.setattr(preprocess.os, "sched_getaffinity", lambda _: {0, 1})
-    both_started, decode = threading.Barrier(2, timeout=60), preprocess.decode_photo
-    monkeypatch.setattr(preprocess, "decode_photo", lambda *arguments: (both_started.wait(), decode(*arguments))[1])
+    monkeypatch.setattr(preprocess, "usable_cores", lambda: 2)
+    both_started, decode = threading.Barrier(2, timeout=60), encoded_photos.decode_in_place
+    monkeypatch.setattr(encoded_photos, "decode_in_place", lambda *given: (both_started.wait(), decode(*given))[1])
     model = EmulatedServer(exported("seg", "_fused", "--fuse")).model("seg_fused")
 
     answers = model.execute([Request(as_request(each), {}) for each in PHOTOS[:2]])

@@ -99,8 +99,8 @@ def decode_in_place(photo: Image.Image, name: str, grey: bool) -> Image.Image:
         shown = photo if photo.mode in ("RGB", "RGBA") else Image.new("RGB", photo.size)
         rows = max(_BAND_PIXELS // photo.width, 1)
         for top in range(0, photo.height, rows):
-            band = _as_rgb(photo.crop((0, top, photo.width, min(top + rows, photo.height))))
-            shown.paste(band.convert("L") if grey else band, (0, top))
+            band = _on_white(photo.crop((0, top, photo.width, min(top + rows, photo.height))))
+            shown.paste(band.convert("RGB").convert("L") if grey else band, (0, top))
         return shown
 
 
@@ -125,7 +125,8 @@ def as_shown(photo: Image.Image, orientation: int, name: str) -> Image.Image:
     """Return loaded pixels, or a part of them, upright and in RGB. This may change `photo`."""
     with _refusing(name):
         turn_upright(photo, orientation)
-        return _as_rgb(photo)
+        shown = _on_white(photo)
+        return shown if shown.mode == "RGB" else shown.convert("RGB")
 
 
 @contextlib.contextmanager
@@ -161,7 +162,8 @@ def _are_unscaled(samples: np.ndarray, bits: int, format: str | None) -> bool:
     return values is None or bool((values > np.ceil((values >> (16 - bits)) * 65535 / (2**bits - 1))).any())
 
 
-def _as_rgb(photo: Image.Image) -> Image.Image:
-    if not photo.has_transparency_data:
-        return photo if photo.mode == "RGB" else photo.convert("RGB")
-    return Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA")).convert("RGB")
+def _on_white(photo: Image.Image) -> Image.Image:
+    """Return it in RGB, or in RGBA with no transparent pixel."""
+    mode = "RGBA" if photo.has_transparency_data else "RGB"
+    colours = photo if photo.mode == mode else photo.convert(mode)
+    return Image.alpha_composite(Image.new(mode, photo.size, "white"), colours) if mode == "RGBA" else colours
