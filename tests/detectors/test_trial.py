@@ -246,6 +246,10 @@ def test_each_sample_is_reported_and_the_first_is_drawn(tmp_path, monkeypatch, c
     assert picture[180, 80].any()
     assert not picture[180, 180].any()
 
+    export("own.onnx", tmp_path / "models", "--sample", "small.jpg", "--draw", "new/trial.png")
+
+    assert Image.open("new/trial.png").size == (160, 160)
+
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
@@ -254,6 +258,7 @@ def test_each_sample_is_reported_and_the_first_is_drawn(tmp_path, monkeypatch, c
         ("--sample notes.jpg", "--sample: notes.jpg: not a photo"),
         ("--draw trial", "--draw: expected the name of a picture"),
         ("--sample photo.jpg --draw ./photo.jpg", "photo.jpg is a sample photo"),
+        ("--draw photo.jpg", "photo.jpg exists, and is not a picture of an earlier trial"),
         ("--draw models/trial.jpg", "expected a file outside models"),
     ],
 )

@@ -14,12 +14,12 @@ from typing import NamedTuple
 from PIL import Image
 from tqdm import tqdm
 
-from boxsieve.cli.drawn_files import DrawingFolder, is_drawn
 from boxsieve.cli.flags import printable, report
 from boxsieve.client import Client, Detections
 from boxsieve.client.drawing import encode_picture
 from boxsieve.client.inputs import NamedBytes, PhotoLike, is_named_as_photo
 from boxsieve.client.options import DetectKeywords
+from boxsieve.core.drawn_files import DrawingFolder, is_drawn
 from boxsieve.core.errors import import_extra
 from boxsieve.core.files import files_below, naming_failures, replacing
 from boxsieve.core.text_files import escaped

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from PIL import Image
 
-from boxsieve.cli.drawn_files import DrawingFolder
 from boxsieve.cli.flags import report
 from boxsieve.cli.photo_run import as_text, print_result
 from boxsieve.cli.video_run import drawing_clip, exiting_on_sigterm
 from boxsieve.client import Client
 from boxsieve.client.options import DetectKeywords
 from boxsieve.client.video.reader import Look, VideoFrame
+from boxsieve.core.drawn_files import DrawingFolder
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.core.stream_address import without_secrets
 

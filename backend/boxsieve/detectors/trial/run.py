@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from boxsieve.client.detections import Detection
 from boxsieve.client.drawing import draw_detections
+from boxsieve.core.drawn_files import TRIAL_MARK, is_free_for_trial
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.core.files import replacing
 from boxsieve.detectors.pipeline import Pipeline
@@ -94,6 +95,11 @@ def _check_picture(picture: Path, photos: Sequence[Path], out: Path) -> None:
         raise BoxsieveError(f"--draw: {picture} is a sample photo, so choose another name")
     if picture.resolve().is_relative_to(out.resolve()):
         raise BoxsieveError(f"--draw: expected a file outside {out}, which holds only models, got {picture}")
+    if not is_free_for_trial(picture):
+        raise BoxsieveError(
+            f"--draw: {picture} exists, and is not a picture of an earlier trial: remove it, or choose another name. "
+            "To try the detector on a photo, give that with --sample"
+        )
 
 
 def _read(path: Path, name: str) -> Sample:
@@ -118,8 +124,9 @@ def _in_words(name: str, count: int, best: Sequence[Detection]) -> str:
 
 
 def _draw(photo: Image.Image, detections: Sequence[Detection], path: Path) -> None:
-    picture = photo.copy()
+    picture, file = photo.copy(), io.BytesIO()
     draw_detections(picture, detections)
+    picture.save(file, Image.registered_extensions()[path.suffix.lower()])
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as new:
-        picture.save(new, Image.registered_extensions()[path.suffix.lower()])
+        new.write_bytes(file.getvalue() + TRIAL_MARK)

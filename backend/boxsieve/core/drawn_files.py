@@ -20,10 +20,15 @@ _NAME = re.compile(r"(.*)_boxes(?:_[0-9]+)?(\.jpg|\.png|\.mp4)", re.DOTALL)
 # An MP4's "free" box, which players skip. Readers of JPEG and PNG stop before it.
 _MARK_BYTES = 48
 _MARK_START = _MARK_BYTES.to_bytes(4, "big") + b"freeDrawn by boxsieve "
+TRIAL_MARK = (_MARK_START + b"in a trial").ljust(_MARK_BYTES)  # export's picture, whose name the user chooses
 
 
 def is_drawn(file: str) -> bool:
     return bool(_NAME.fullmatch(Path(file).name)) and _ending(Path(file)).startswith(_MARK_START)
+
+
+def is_free_for_trial(path: Path) -> bool:
+    return not path.is_file() or not path.stat().st_size or _ending(path) == TRIAL_MARK
 
 
 class DrawingFolder:
