@@ -83,6 +83,16 @@ def test_the_last_revisions_are_kept(out, swap):
     assert os.listdir(out.parent) == ["models"]
 
 
+def test_the_revision_that_was_rolled_back_to_outlasts_the_next_export(out):
+    roll_back(out, "a", 1)
+
+    add(out)
+    assert numbers(out) == [1, 2, 3, 4]
+
+    add(out)
+    assert numbers(out) == [3, 4, 5]
+
+
 def test_rollback_goes_back_one_at_a_time_or_to_any_and_loses_nothing(out, swap, capsys):
     before = contents(out)
 

@@ -51,7 +51,9 @@ def make_current(repository: Path, new: Revision, scratch: Path, keep: int, repo
     if old is not None and new.folder == scratch / DRAFT:
         _inherit_permissions(old, new)
     older = [each for each in earlier if each.number != new.number]
-    pruned, kept_notes = _prunable(repository, older[: max(len(older) - keep + 1, 0)], old)
+    # After a rollback, the one that has been serving has a low number, and is the likeliest to be wanted back.
+    surplus = [each for each in older[: max(len(older) - keep + 1, 0)] if keep == 1 or not each.is_current]
+    pruned, kept_notes = _prunable(repository, surplus, old)
     moves += _revision_moves(repository, old, new, pruned, parts)
     # The marker leaves first and comes last, so that a mount of a folder that a kill left half changed shows no export.
     marker = repository / MARKER
