@@ -101,6 +101,15 @@ def test_a_few_scores_count_among_many_coordinates_and_rankings_may_reorder():
         assert reference.difference({"x": rows[:100]})
 
 
+@pytest.mark.parametrize("scores", [[0.9], [0.9, 0.1], [6, -2, 0.5, 0.1, -3, 20, -0.3]])
+def test_a_classifiers_few_scores_are_compared_and_a_count_is_not(scores):
+    outputs = {"scores": np.float32([scores]), "count": np.int32([[3]])}
+    reference = PlanReference.of({}, {}, outputs, outputs, is_sorted=False)
+
+    assert reference.difference({"scores": outputs["scores"] * 1.01, "count": np.int32([[4]])}) is None
+    assert "are off by" in reference.difference({"scores": 1 - outputs["scores"]})
+
+
 class Calibration(quantization.CalibrationDataReader):
     def __init__(self):
         self._batches = iter([{"pixels": np.random.default_rng(0).random((1, 3, HEIGHT, WIDTH), np.float32)}])

@@ -75,11 +75,15 @@ class PlanReference(NamedTuple):
             if places.max(initial=-1) >= flat.size:
                 return f"'{name}' has only {flat.size:,} values"
             errors = np.nan_to_num(np.abs(flat[places] - expected), nan=np.inf, posinf=np.inf)
-            for band in _bands(expected):
+            bands, fewest = _bands(expected), _FEWEST_VALUES
+            if bands and max(map(len, bands)) < fewest and outputs[name].dtype.kind == "f":
+                # Such as a classifier's few scores, which count together. A count may change with rounding.
+                bands, fewest = [*bands, np.arange(len(expected))], len(expected)
+            for band in bands:
                 size, error = np.median(np.abs(expected[band])), np.median(errors[band])
                 noise = np.median(self.noise[name][band])
                 allowed = _ABSOLUTE_TOLERANCE + _RELATIVE_TOLERANCE * size + _TIMES_THE_NOISE * noise
-                if error > allowed and (len(band) >= _FEWEST_VALUES or not np.isfinite(error)):
+                if error > allowed and (len(band) >= fewest or not np.isfinite(error)):
                     return f"values of '{name}' near {size:.3g} are off by {error:.3g}, where {allowed:.3g} is allowed"
         return None
 
