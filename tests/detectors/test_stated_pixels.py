@@ -20,6 +20,7 @@ from tests.detectors.samples import photo
 ROWS = {"output": heads.yolo().T}
 COLUMNS = {"output": heads.yolo()}
 YOLOV5 = {"stride": "32", "names": "['a', 'b']"}
+OTHER_TOOLKIT = {"task": "detect", "model_family": "yolox", "names": "['a', 'b', 'c']"}
 FREE = ("batch", 3, "height", "width")
 
 
@@ -55,6 +56,7 @@ def recipe(canvas):
         ({"uint8": True}, {"preprocess": "imagenet"}, ("stretch", "rgb", 255, 0, 1)),
         ({"shape": (1, 1, 320, 320)}, {"resize": "pad", "pixel_range": 255}, ("pad", "rgb", 255, 0, 1)),
         ({"metadata": YOLOV5}, {"num_classes": 2}, ("letterbox", "rgb", 1, 0, 1)),
+        ({"metadata": heads.ULTRALYTICS | {"onnx.infer": "onnxruntime.quant"}}, {}, ("letterbox", "rgb", 1, 0, 1)),
         ({"outputs": COLUMNS}, {"resize": "stretch"}, ("stretch", "rgb", 1, 0, 1)),
         ({"outputs": COLUMNS, "metadata": heads.ULTRALYTICS}, {"preprocess": "yolox"}, ("pad", "bgr", 255, 0, 1)),
     ],
@@ -71,6 +73,9 @@ def test_each_fact_comes_from_the_first_that_states_it(file, flags, expected, tm
         ({}, {}, ["geometry", "channel order", "values"]),
         ({"metadata": {"names": "['a', 'b', 'c']"}}, {"resize": "pad"}, ["channel order", "values"]),
         ({}, {"resize": "pad", "channel_order": "rgb", "mean": [0] * 3}, ["values"]),
+        ({"metadata": OTHER_TOOLKIT}, {}, ["geometry", "channel order", "values"]),
+        ({"metadata": OTHER_TOOLKIT | {"stride": "32"}}, {}, ["geometry", "channel order", "values"]),
+        ({"metadata": {"task": "object-detection"}}, {}, ["geometry", "channel order", "values"]),
         ({"uint8": True}, {}, ["geometry", "channel order"]),
         ({"shape": (1, 1, 320, 320)}, {}, ["geometry", "values"]),
     ],
@@ -87,6 +92,10 @@ def test_what_stays_unknown_is_named_with_the_presets(file, flags, unknown, tmp_
 def test_a_mean_is_not_carried_over_to_another_range(tmp_path):
     with pytest.raises(BoxsieveError, match="the mean of --preprocess imagenet is for pixels of 0 to 1, not 0 to 255"):
         canvas_of(write(tmp_path), preprocess="imagenet", pixel_range=255)
+
+    path = with_paddle_config(tmp_path, [{"type": "WarpAffine"}, BY_IMAGENET], (1, 3, 64, 96))
+    with pytest.raises(BoxsieveError, match="give --pixel-range, --mean and --std together"):
+        canvas_of(path, resize="stretch", channel_order="rgb", pixel_range=255)
 
 
 def tensor_of(canvas, image):

@@ -13,7 +13,7 @@ from boxsieve.detectors.graphs import NodeList, Tensor, opset_of
 from boxsieve.detectors.options import PRESETS
 from boxsieve.detectors.pipeline import Claims, ModelOutput, OperatorStep, Pipeline, detections_of, tensors_of
 from boxsieve.detectors.sources.image_input import INPUT_FLAGS
-from boxsieve.detectors.sources.model_file import read_model
+from boxsieve.detectors.sources.model_file import is_from_ultralytics, read_model
 from boxsieve.detectors.sources.network import NETWORK, network_of
 from boxsieve.detectors.sources.onnx_file import OnnxFile, Samples, original_name
 from boxsieve.detectors.sources.source import Source
@@ -144,7 +144,7 @@ def head_pipeline(file: OnnxFile, head: Head) -> Pipeline:
 def _claims(file: OnnxFile, head: Head) -> Claims | None:
     source = file.source
     is_its_own_head = head.operator == "yolo_nms" and source.layout in (None, "yolo") and source.head is None
-    if "task" in file.metadata and is_its_own_head:
+    if is_from_ultralytics(file.metadata) and is_its_own_head:
         return None  # Ultralytics says what it is
     return Claims(
         source.layout,

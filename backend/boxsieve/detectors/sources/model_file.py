@@ -4,7 +4,7 @@ import ast
 import contextlib
 import shlex
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -15,6 +15,11 @@ from boxsieve.core.errors import BoxsieveError
 from boxsieve.detectors.graphs import subgraphs
 
 _LARGEST_MODEL = 2**31 - 1  # protobuf's limit
+_ULTRALYTICS_TASKS = ("detect", "segment", "pose", "obb", "classify", "semantic", "depth")
+_ULTRALYTICS_KEYS = {
+    *("description", "author", "date", "version", "license", "docs", "stride", "task", "head", "batch", "imgsz"),
+    *("names", "args", "channels", "end2end", "kpt_shape", "kpt_names"),
+}
 _CHECKPOINT_ENDINGS = (".pt", ".pth", ".ckpt", ".torchscript")
 _LONGEST_INDEX = 2**24  # bytes of a checkpoint's pickle that are searched
 # By a name that only that toolkit's checkpoints hold. The first that is found counts.
@@ -53,6 +58,14 @@ def _export_commands(checkpoint: Path) -> str:
 
 def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
     return {entry.key: _literal(entry.value) for entry in model.metadata_props}
+
+
+def is_from_ultralytics(metadata: Mapping[str, Any]) -> bool:
+    """Other toolkits state a `task` too, beside keys of their own, for networks that take other pixels."""
+    if "task" not in metadata and "end2end" not in metadata:
+        return False
+    is_in_its_form = metadata.keys() <= _ULTRALYTICS_KEYS and metadata.get("task", "detect") in _ULTRALYTICS_TASKS
+    return is_in_its_form or metadata.get("author") == "Ultralytics"
 
 
 def _literal(text: str) -> Any:

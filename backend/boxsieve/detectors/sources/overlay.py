@@ -44,11 +44,12 @@ def _are_fractions(*values: float) -> bool:
 
 def _check_units(before: Source, after: Source) -> None:
     """A mean and a deviation hold only for the range that they were stated with."""
-    if before.pixel_range in (None, after.pixel_range):
+    if before.pixel_range == after.pixel_range:
         return
     for name, neutral in (("mean", 0), ("std", 1)):
         if not after.is_told(name) and any(each != neutral for each in getattr(after, name) or ()):
+            stated = f"0 to {before.pixel_range:g}" if before.pixel_range else "an unknown range"
             raise BoxsieveError(
-                f"the {name} of {before.origins[name]} is for pixels of 0 to {before.pixel_range:g}, "
+                f"the {name} of {before.origins[name]} is for pixels of {stated}, "
                 f"not 0 to {after.pixel_range:g}: give --pixel-range, --mean and --std together"
             )

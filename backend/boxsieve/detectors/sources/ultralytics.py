@@ -13,7 +13,7 @@ from boxsieve.detectors.pipeline import ModelOutput, Pipeline
 from boxsieve.detectors.sources import layouts, nms_cut, ultralytics_nms, yolo
 from boxsieve.detectors.sources.head import Outputs, head_pipeline, with_opset
 from boxsieve.detectors.sources.image_input import INPUT_FLAGS
-from boxsieve.detectors.sources.model_file import metadata_of
+from boxsieve.detectors.sources.model_file import is_from_ultralytics, metadata_of
 from boxsieve.detectors.sources.onnx_file import OnnxFile, original_name
 from boxsieve.detectors.sources.source import METADATA, Source
 from boxsieve.detectors.sources.ultralytics_heads import ROW_START, from_rows, has_class_scores
@@ -28,7 +28,7 @@ _OPSET = 11  # of the nodes that are added
 
 def describe(path: Path, model: onnx.ModelProto) -> Source | None:
     metadata = metadata_of(model)
-    if "task" not in metadata and "end2end" not in metadata:
+    if not is_from_ultralytics(metadata):
         return None
     # Where a file takes any size, `predict` pads a photo only to a multiple of the stride.
     stride = metadata.get("stride")
@@ -39,7 +39,8 @@ def describe(path: Path, model: onnx.ModelProto) -> Source | None:
 
 def describe_yolov5(path: Path, model: onnx.ModelProto) -> Source | None:
     """Its repository writes only `stride` and `names`."""
-    if "stride" not in metadata_of(model):
+    metadata = metadata_of(model)
+    if "stride" not in metadata or "task" in metadata:
         return None
     return Source().knowing(METADATA, has_objectness=True, **PRESETS["yolo"])
 
