@@ -159,9 +159,9 @@ def test_only_a_tensor_model_on_a_gpu_is_handed_inputs_that_lie_on_one(name, fla
 
 def test_a_batchs_photos_decode_in_parallel(exported, monkeypatch):
     monkeypatch.setattr(preprocess, "usable_cores", lambda: 2)
+    model = EmulatedServer(exported("seg", "_fused", "--fuse")).model("seg_fused")
     both_started, decode = threading.Barrier(2, timeout=60), encoded_photos.decode_in_place
     monkeypatch.setattr(encoded_photos, "decode_in_place", lambda *given: (both_started.wait(), decode(*given))[1])
-    model = EmulatedServer(exported("seg", "_fused", "--fuse")).model("seg_fused")
 
     answers = model.execute([Request(as_request(each), {}) for each in PHOTOS[:2]])
 
