@@ -211,7 +211,7 @@ def as_text(photo: str, found: Detections, picture: Path | None) -> str:
     lines = [f"{photo} ({found.width} x {found.height}): {count} {'object' if count == 1 else 'objects'}"]
     width = max(map(len, found.labels), default=0)
     for each in found:
-        box = ", ".join(f"{value:.0f}" for value in each.box)
+        box = ", ".join(f"{value:z.0f}" for value in each.box)
         best = "".join(f"  {name}: {x.label} {x.score:.2f}" for name, x in (each.classified or {}).items())
         lines.append(f"  {each.label:<{width}}  {each.score:.2f}  [{box}]{best}")
     if picture is not None:

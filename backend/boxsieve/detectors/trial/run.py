@@ -119,7 +119,7 @@ def _in_words(name: str, count: int, best: Sequence[Detection]) -> str:
     if not best:
         return f"It finds nothing in {name}. To see it work, give a photo of its objects with --sample"
     width = max(len(each.label) for each in best)
-    lines = [f"  {x.label:<{width}}  {x.score:.2f}  [{', '.join(f'{value:.0f}' for value in x.box)}]" for x in best]
+    lines = [f"  {x.label:<{width}}  {x.score:.2f}  [{', '.join(f'{value:z.0f}' for value in x.box)}]" for x in best]
     return "\n".join([f"Detections in {name}{f', the best of {count}' if count > len(best) else ''}:", *lines])
 
 
