@@ -26,6 +26,11 @@ REFUSED = {
         "--preprocess yolo --layout rows --class-names names.txt",
         "--num-classes 4 if the model gives those ids",
     ),
+    "a heading in the place of objectness": (
+        graph({"output0": np.hstack([centred(BOXES), SCORES.max(1, keepdims=True), SCORES])}),
+        "--preprocess yolox --class-names names.csv",
+        "starts with 'Tierart'. If that is a heading",
+    ),
     "a background under a sigmoid": (
         graph({"boxes": BOXES, "scores": np.stack([-MARGINS, MARGINS], 1)}),
         "--preprocess yolo --box-format xyxy --score-format logits",
@@ -48,6 +53,7 @@ REFUSED = {
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "names.txt").write_text("1. cat\n2. dog\n3. bird\n")
+    (tmp_path / "names.csv").write_text("Tierart\ncat\ndog\nbird\n")
 
 
 @pytest.mark.parametrize("case", REFUSED)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from boxsieve.core.class_names import ColumnOfNames
 from boxsieve.detectors.graphs import NodeList, Tensor
 from boxsieve.detectors.sources import grids
 from boxsieve.detectors.sources.head import HEAD_FLAGS, Head, HeadLayout, Outputs
@@ -147,6 +148,11 @@ def _ask_if_in_doubt(outputs: Outputs, table: Tensor, reading: _Reading, classes
         raise outputs.misfit(
             "its rows could be a box and class scores, or finished detections (box, score, class): "
             "for the first, pass --layout yolo, and for the second --layout rows"
+        )
+    if isinstance(names := outputs.source.class_names, ColumnOfNames) and outputs.source.num_classes is None:
+        raise outputs.misfit(
+            f"--class-names starts with {names[0]!r}. If that is a heading, the fifth channel is objectness: "
+            "remove the heading. If it is a class, pass --layout yolo"
         )
     anchored = [_ANCHORS_PER_CELL * len(grids.cells(canvas.height, canvas.width, each)) for each in grids.STRIDES]
     if has_objectness or table.dims[0] in anchored:
