@@ -144,7 +144,8 @@ def test_a_batch_on_a_gpu_waits_once_uploads_bytes_and_downloads_only_its_output
         [[3], [3]],
     )
     assert gpu.copies[0] == sum(PLACED_PHOTO.size + 4 * width * height for width, height in sizes)
-    assert sum(gpu.copies[1:]) <= 3 * (PROPOSALS * 16 + 8)  # each request's proposals and size, joined for the box head
+    # For each request: its proposals and size for the box head, its size for the proposals, and the way back.
+    assert sum(gpu.copies[1:]) <= 3 * (PROPOSALS * 16 + 8 + 8 + 24)
     outputs = sum(array.nbytes for answer in (first, *rest) for array in answer.values())
     assert outputs < gpu.fetched_bytes < outputs + 400  # and the counts for the metrics
     assert server.totals.detections >= sum(answer["num_detections"].item() for answer in (first, *rest)) > 0
