@@ -16,6 +16,7 @@ from boxsieve.tensorrt.driver import has_gpu
 from tests.detectors import stand_in_driver
 from tests.detectors.repositories import ROOT, export, run
 from tests.detectors.samples import photo
+from tests.detectors.tiny_detectors import TinyHead, save, yolo_rows
 
 without_gpu = pytest.mark.skipif(has_gpu(), reason="relies on TensorRT finding no GPU")
 
@@ -110,6 +111,16 @@ def test_a_fused_export_is_kept_apart_and_both_its_models_get_the_plan(run_demo,
     (repository,) = servers.call_args.args[0]
     plans = sorted(str(path.parent.relative_to(repository)) for path in repository.rglob("model.plan"))
     assert plans == ["yolo/1/network", "yolo_tensor/1/network"]
+
+
+def test_it_takes_the_flag_that_exports_refusal_names(run_demo, servers, tmp_path):
+    (tmp_path / "own").mkdir()
+    silent = save(
+        TinyHead(yolo_rows), tmp_path / "own" / "yolo.onnx", metadata={"names": {0: "ant", 1: "bee", 2: "cow"}}
+    )
+
+    assert "--preprocess" in run_demo("--detector", silent, "--target", "cpu", status=1)
+    run_demo("--detector", silent, "--target", "cpu", "--preprocess", "yolo")
 
 
 def test_the_cpu_can_be_asked_for(run_demo, card, servers):

@@ -16,7 +16,7 @@ from boxsieve.cli.detect import detect_photos
 from boxsieve.cli.export import add_model_flags
 from boxsieve.core.class_names import read_class_names
 from boxsieve.core.errors import BoxsieveError, import_extra
-from boxsieve.detectors.options import BUILT_IN_DETECTORS, Options
+from boxsieve.detectors.options import BUILT_IN_DETECTORS, PRESETS, Options
 from boxsieve.detectors.runtimes import TARGETS, runtime_for
 from boxsieve.launcher.server import Server
 from boxsieve.repository.manifest import FORMAT_VERSION
@@ -41,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--fuse", action="store_true", help="run all steps in one model, in place of an ensemble")
     add("--json", action="store_true", help="print one line of JSON per photo")
     add("--draw", type=Path, default=Path("out/demo"), metavar="DIR", help="for the pictures (default: %(default)s)")
+    add("--preprocess", choices=PRESETS, help="how an ONNX file takes its pixels, where it does not say")
     add_model_flags(parser)
     flags.add_nms_flags(parser, f"The score threshold is {_SCORE_THRESHOLD} unless given; the rest is the detector's.")
     client_flags.add_tile_flags(parser)
@@ -123,6 +124,7 @@ def _export_once(arguments: argparse.Namespace, target: str, plans_for: str = ""
         class_names=arguments.class_names and read_class_names(arguments.class_names),
         max_batch_size=_GPU_BATCH if built_in and plans_for else None,
         weights=arguments.weights,
+        preprocess=arguments.preprocess,
     )
     files = [] if built_in else [Path(detector)]
     if options.weights is not None:
