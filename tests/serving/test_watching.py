@@ -11,6 +11,7 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 from tritonclient.utils import InferenceServerException
 
+from boxsieve.client import Client as PhotoClient
 from boxsieve.configs.config_text import write_model
 from boxsieve.core.errors import BoxsieveError
 from boxsieve.launcher import snapshot
@@ -30,6 +31,9 @@ from tests.serving.revisions import Load, TinyRevisions, tune_to_one_instance
 MODELS = [("first", "first"), ("second", "second"), ("over_first", "first"), ("over_steps", "second")]
 OUTPUTS = [
     {"name": "detection_boxes", "data_type": "TYPE_FP32", "dims": [-1, 4]},
+    {"name": "detection_scores", "data_type": "TYPE_FP32", "dims": [-1]},
+    {"name": "detection_classes", "data_type": "TYPE_INT32", "dims": [-1]},
+    {"name": "num_detections", "data_type": "TYPE_INT32", "dims": [1]},
     {"name": "revision", "data_type": "TYPE_INT32", "dims": [1]},
 ]
 DYING_MODEL = """import os
@@ -64,7 +68,7 @@ def server(revisions):
     second = MessageToDict(read_config(revisions.repository / "second"), preserving_proto_field_name=True)
     write_model(revisions.repository, own_ensemble("over_steps", second["ensemble_scheduling"]["step"]))
     whole = {"model_name": "first", "input_map": {"image": "image"}}
-    write_model(revisions.repository, own_ensemble("over_first", [whole]))
+    write_model(revisions.repository, own_ensemble("over_first", [whole]) | {"parameters": {"revision": 1}})
     with Server([revisions.repository], models=[model for model, _ in MODELS], watch=True) as running:
         yield running
 
@@ -101,10 +105,18 @@ def class_names(server, model):
         return json.loads(client.get_model_config(model).config.parameters["class_names"].string_value)
 
 
+def assert_labelled(revisions, server, model, revision, names):
+    with PhotoClient(server.grpc_url, deadline=30) as client:
+        found = client.detect(model, revisions.requests[0]["image"].item())
+    assert len(found) > 0
+    assert (found.revision, found.labels) == (revision, [names[each] for each in found.class_ids])
+
+
 def test_an_ensemble_and_the_users_own_over_its_steps_follow_an_export(revisions, server, load):
     before = processes(server.pid).keys()
     wait_until_serving(server, load, "second", revisions.export("second", "poses"))
     assert class_names(server, "second") == ["dog", "eel"]
+    assert_labelled(revisions, server, "over_steps", 2, ["dog", "eel"])
     wait_for(lambda: len(before - processes(server.pid).keys()) == 3)  # the old steps
     wait_for(lambda: metric(server.metrics_url, "boxsieve_images_total", "second_nms") > 0)
 
@@ -117,6 +129,7 @@ def test_a_revision_that_lacks_a_step_of_the_users_ensemble_is_refused(revisions
 def test_a_fused_model_follows_an_export_and_a_rollback_once_it_is_mended(revisions, server, load):
     wait_until_serving(server, load, "first", revisions.export("first", "poses", "--fuse"))
     assert class_names(server, "first") == ["dog", "eel"]
+    assert_labelled(revisions, server, "over_first", 2, ["dog", "eel"])
     graph = "1/network/model.onnx"
     shelved = revisions.repository / "first/revisions/1/first" / graph
     whole = shelved.read_bytes()
@@ -129,6 +142,7 @@ def test_a_fused_model_follows_an_export_and_a_rollback_once_it_is_mended(revisi
     assert load.latest["first"] == 2
     (revisions.repository / "first" / graph).write_bytes(whole)
     wait_until_serving(server, load, "first", 1)
+    assert_labelled(revisions, server, "over_first", 1, ["ant", "bee", "cow"])
 
 
 @pytest.mark.parametrize(

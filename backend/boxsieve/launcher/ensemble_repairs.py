@@ -1,9 +1,9 @@
-"""What an export's ensembles need and their stored configs may lack, be they of an earlier release or edited."""
+"""What ensembles need and their stored configs may lack, be they of an earlier release, edited, or the user's own."""
 
 from collections.abc import Mapping
 
 from boxsieve.launcher.repositories import ConfigMessage
-from boxsieve.steps.model_config import CLASS_NAMES, ONWARD
+from boxsieve.steps.model_config import ATTACHED, CLASS_NAMES, ONWARD, REVISION
 from boxsieve.steps.tensors import SERVED
 
 
@@ -16,6 +16,23 @@ def repair_ensembles(configs: Mapping[str, ConfigMessage]) -> None:
                 _part_outputs_from_inputs(ensemble, step, model)
                 if CLASS_NAMES in ensemble.parameters and step.model_name.startswith(f"{name}_") and _detects(model):
                     model.parameters[CLASS_NAMES].CopyFrom(ensemble.parameters[CLASS_NAMES])
+    for ensemble in configs.values():
+        _describe_as_its_detector(ensemble, configs)
+
+
+def _describe_as_its_detector(ensemble: ConfigMessage, configs: Mapping[str, ConfigMessage]) -> None:
+    """Clients label an answer by the config of its revision. A copy that the user made would stay behind."""
+    steps = ensemble.ensemble_scheduling.step
+    step = next((each for each in steps if each.output_map.get(REVISION) == REVISION), None)
+    if step is None or (detector := configs.get(step.model_name)) is None:
+        return
+    _describe_as_its_detector(detector, {name: each for name, each in configs.items() if each is not detector})
+    inherited = [REVISION]
+    if step.output_map.get("detection_classes") == "detection_classes":
+        inherited += [name for name in (CLASS_NAMES, ATTACHED) if name not in ensemble.parameters]
+    for name in inherited:
+        if name in detector.parameters:
+            ensemble.parameters[name].CopyFrom(detector.parameters[name])
 
 
 def _detects(model: ConfigMessage) -> bool:
