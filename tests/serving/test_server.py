@@ -4,10 +4,12 @@ import contextlib
 import importlib.util
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -210,3 +212,15 @@ def test_models_find_a_driver_that_is_installed_only_as_libcuda_so_1(tmp_path):
     """
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"42\n"
+
+
+@pytest.mark.skipif(not shutil.which("systemd-tmpfiles"), reason="needs systemd-tmpfiles")
+def test_the_systems_cleaner_of_old_temporary_files_leaves_a_running_servers_alone(tmp_path, monkeypatch):
+    temporary, rule = tmp_path / "tmp", tmp_path / "rule.conf"
+    (stale := temporary / "stale").mkdir(parents=True)
+    rule.write_text(f"e {temporary} - - - 0\n")  # in place of the ten days that /tmp usually has
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    with Server(models=["yolo_nms"]):
+        subprocess.run(["systemd-tmpfiles", "--clean", rule], check=True)
+        assert not stale.exists()
+        assert len(list(temporary.glob("*/repository/yolo_nms/config.pbtxt"))) == 1

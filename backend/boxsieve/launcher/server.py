@@ -1,6 +1,7 @@
 """Running tritonserver as a child process that leaves nothing behind."""
 
 import contextlib
+import fcntl
 import logging
 import os
 import signal
@@ -26,6 +27,7 @@ from boxsieve.launcher.snapshot import Snapshot
 from boxsieve.launcher.supervisor import Supervisor
 from boxsieve.launcher.triton_process import TritonCommand, TritonProcess
 from boxsieve.launcher.watcher import POLLING_ARGUMENTS, Watcher, check_can_watch
+from boxsieve.repository.folders import locked
 
 LOOPBACK = "127.0.0.1"
 # Triton's own 64 MiB, since 25.06, is less than a request with the largest photo. This holds that photo in base64, or
@@ -108,6 +110,7 @@ class Server:
             self._reserve_ports(cleanup)
             self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="boxsieve_")))
             check_scratch(self._scratch)
+            cleanup.enter_context(locked(self._scratch, fcntl.LOCK_SH))  # or systemd-tmpfiles empties it as it ages
             self._snapshot = cleanup.enter_context(Snapshot(self._repositories, self._scratch, self._watch))
             self._supervisor = Supervisor(self._launch(), self._wait_until_ready, self.http_url)
             if self._watch:
