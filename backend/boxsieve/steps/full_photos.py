@@ -1,5 +1,6 @@
 """Decoded photos at their full size, as the tensors that take them from preprocessing to the attached networks."""
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,6 +26,20 @@ def most_kept_pixels(config: ModelConfig) -> int:
     if most < 0:
         raise ConfigError(f"parameter 'kept_pixels': expected 0 or more, got {most}")
     return most
+
+
+class KeptPhotos:
+    """The room that one batch has for them: that of a queued photo for each place, or else of one photo."""
+
+    def __init__(self, most_of_a_photo: int, max_batch_size: int) -> None:
+        self._most, self._room = most_of_a_photo, max(most_of_a_photo, max_batch_size * _QUEUED_PIXELS)
+        self._lock = threading.Lock()
+
+    def admit(self, pixels: int) -> bool:
+        with self._lock:
+            if fits := pixels <= min(self._most, self._room):
+                self._room -= pixels
+        return fits
 
 
 def full_photo_tensors(photos: Sequence[np.ndarray | None]) -> dict[str, np.ndarray]:

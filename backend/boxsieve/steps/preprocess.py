@@ -13,7 +13,7 @@ from boxsieve.photos.limits import PhotoLimits
 from boxsieve.photos.scaling import SCALERS, pixels_of
 from boxsieve.steps.canvas_config import IMAGES, read_canvas
 from boxsieve.steps.encoded_photos import decoded
-from boxsieve.steps.full_photos import FULL_PHOTO_TENSORS, FULL_PIXELS, full_photo_tensors, most_kept_pixels
+from boxsieve.steps.full_photos import FULL_PHOTO_TENSORS, FULL_PIXELS, KeptPhotos, full_photo_tensors, most_kept_pixels
 from boxsieve.steps.further_inputs import FURTHER_INPUTS, further_input
 from boxsieve.steps.limits import read_limits
 from boxsieve.steps.model_config import ModelConfig, TensorConfig
@@ -52,7 +52,7 @@ class PreprocessStep:
         }
         self._pixel_outputs = PIXEL_TENSORS.keys() & config.outputs.keys()
         self._scaler, self._normalizer = SCALERS[self._canvas.filter](), Normalizer(self._canvas, resources.gpu)
-        self._clock = resources.clock
+        self._clock, self._max_batch_size = resources.clock, config.max_batch_size
         # Decoding releases the GIL. The count also bounds how many decoded photos are in memory at once.
         self._threads = ThreadPoolExecutor(min(config.max_batch_size, usable_cores()))
 
@@ -63,7 +63,7 @@ class PreprocessStep:
         return in_order(answers)
 
     def _read_all(self, requests: Sequence[Request]) -> tuple[dict[int, list[_Photo]], dict[int, Answer]]:
-        jobs = []
+        jobs, kept = [], KeptPhotos(self._most_kept_pixels, self._max_batch_size)
         for index, request in enumerate(requests):
             files = request.tensors[INPUT].ravel()
             for row, sent in enumerate(files):
@@ -71,14 +71,14 @@ class PreprocessStep:
         read_each = self._threads.map if len(jobs) > 1 else map  # a lone photo is not worth waking a thread
         photos: dict[int, list[_Photo]] = {index: [] for index in range(len(requests))}
         failed: dict[int, Answer] = {}
-        for (index, *_), result in zip(jobs, read_each(lambda job: self._read(*job[1:]), jobs), strict=True):
+        for (index, *_), result in zip(jobs, read_each(lambda job: self._read(kept, *job[1:]), jobs), strict=True):
             if isinstance(result, Exception):
                 failed.setdefault(index, result)
             else:
                 photos[index].append(result)
         return {index: each for index, each in photos.items() if index not in failed}, failed
 
-    def _read(self, name: str, sent: bytes, parameters: Mapping[str, Any]) -> _Photo | Exception:
+    def _read(self, kept: KeptPhotos, name: str, sent: bytes, parameters: Mapping[str, Any]) -> _Photo | Exception:
         try:
             check_photo_parameters(parameters)
             with (
@@ -88,7 +88,7 @@ class PreprocessStep:
             ):
                 placement = self._canvas.place(*photo.size)
                 pixels = self._scaler.scale(photo, placement.width, placement.height)
-                is_kept = photo.width * photo.height <= self._most_kept_pixels
+                is_kept = kept.admit(photo.width * photo.height)
                 return _Photo(ScaledPhoto(pixels, placement), photo.size, pixels_of(photo) if is_kept else None)
         except RefusalError as refusal:  # the frames behind it hold the decoder, and that the pixels
             refusal.__cause__ = refusal.__context__ = None
