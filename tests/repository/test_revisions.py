@@ -93,6 +93,13 @@ def test_the_revision_that_was_rolled_back_to_outlasts_the_next_export(out):
     assert numbers(out) == [3, 4, 5]
 
 
+def test_rollback_passes_over_the_revisions_that_were_rolled_back(out):
+    roll_back(out, "a", 1)
+    add(out)
+
+    assert roll_back(out, "a").number == 1
+
+
 def test_rollback_goes_back_one_at_a_time_or_to_any_and_loses_nothing(out, swap, capsys):
     before = contents(out)
 

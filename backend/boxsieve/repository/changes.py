@@ -43,7 +43,8 @@ class Draft:
 
     def commit(self, manifest: Manifest) -> None:
         """Record the models and their files in the manifest, and make this the current revision."""
-        manifest = replace(manifest, models=sorted(os.listdir(self.folder)))
+        replaced = self.previous.number if self.previous else None
+        manifest = replace(manifest, models=sorted(os.listdir(self.folder)), replaced=replaced)
         new = Revision(self.name, self.number, self.folder, False, manifest)
         files = {path.relative_to(self.folder).as_posix(): sha256_of(path) for path in new.files()}
         replace(manifest, files=files, exported=datetime.now(UTC).isoformat(timespec="milliseconds")).write(self.folder)
@@ -81,7 +82,7 @@ def new_revision(
 def roll_back(
     repository: Path, name: str, to: int | None = None, report: Callable[[str], None] = lambda _: None
 ) -> Revision:
-    """Make revision `to` current, or else the newest that is older than the current one. Nothing is pruned."""
+    """Make revision `to` current, or else the one that the current one replaced, if it is kept. Nothing is pruned."""
     repository = repository.resolve()
     with scratch_beside(repository, "") as scratch, locked(repository.parent), locked(repository):
         _check_folder(repository)
@@ -91,7 +92,9 @@ def roll_back(
                 f"{repository} has no detector {name!r}: expected {' or '.join(current) or 'an export'}"
             )
         revisions = {each.number: each for each in read_revisions(repository, name)}
-        number = to or max((each for each in revisions if each < current[name].number), default=0)
+        older = [each for each in revisions if each < current[name].number]
+        replaced = current[name].manifest.replaced  # those between the two were rolled back once already
+        number = to or (replaced if replaced in older else max(older, default=0))
         if number not in revisions:
             wanted = f"revision {to}" if to else f"revision before the current one, {current[name].number}"
             raise BoxsieveError(f"{name} has no {wanted}: it has {', '.join(map(str, revisions))}")

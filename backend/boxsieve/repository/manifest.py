@@ -29,6 +29,7 @@ class Manifest:
     source: str | None = None  # a file's path as it was given, or a built-in detector's name
     sha256: str | None = None  # of that file, or of a built-in detector's checkpoint
     exported: str | None = None  # ISO 8601, in UTC
+    replaced: int | None = None  # the revision that was current before this one was added
     command: str | None = None
     flags: Mapping[str, Any] | None = None  # those that were given
     plans: Sequence[PlanRecipe] | None = ()
