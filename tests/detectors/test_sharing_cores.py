@@ -176,3 +176,12 @@ def test_two_models_of_a_server_make_room_for_each_other_and_keep_their_answers(
         assert all(max(map(sleeping_helpers, pids)) == usable_cores() - 1 for pids in instances)
         for sent, expected in zip([client.send("fused", request) for request in requests], alone, strict=True):
             assert_same(sent.result(), expected)
+
+
+@pytest.mark.parametrize(("cores", "stored", "expected"), [(2, 64, 64), (32, 64, 128), (32, 10, 10), (32, 0, 0)])
+def test_a_networks_default_queue_has_room_for_four_clients_on_each_core(cores, stored, expected):
+    configs = read_configs(RELEASED / "fused")
+    policy = configs["fused_pose"].dynamic_batching.default_queue_policy
+    policy.max_queue_size = stored
+    spread_over_cores(configs, cores, 128 * GB)
+    assert policy.max_queue_size == expected

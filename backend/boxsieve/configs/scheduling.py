@@ -9,6 +9,7 @@ MAX_BATCH_SIZE = 32
 INSTANCES = 2
 QUEUE_DELAY_MICROSECONDS = 0  # batches still form, from the requests that arrive while the instances are busy
 QUEUE_SIZE = 256
+NETWORK_QUEUE_SIZE = 64  # each waiting request holds a whole canvas, or feature maps
 QUEUE_TIMEOUT_SECONDS = 10
 
 

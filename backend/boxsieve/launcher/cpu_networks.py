@@ -1,13 +1,14 @@
-"""Instances and batches for the models that run a network on the CPU, to suit this machine."""
+"""Instances, batches and queues for the models that run a network on the CPU, to suit this machine."""
 
 import math
 from collections.abc import Mapping
 
-from boxsieve.configs.scheduling import INSTANCES
+from boxsieve.configs.scheduling import INSTANCES, NETWORK_QUEUE_SIZE
 from boxsieve.launcher.repositories import ConfigMessage
 
 _CORES_PER_INSTANCE = 4  # an instance runs several requests at once, but its Python code only one at a time
 _MOST_INSTANCES = 8  # of one model
+_WAITING_PER_RUNNING = 4  # requests
 _BYTES_PER_INSTANCE = 4 << 30  # no instance is added unless the server's memory has this much for each
 
 
@@ -25,6 +26,9 @@ def spread_over_cores(configs: Mapping[str, ConfigMessage], cores: int, memory_b
         is_default = not (batching.preferred_batch_size or batching.max_queue_delay_microseconds)
         if is_default and own_cores < config.max_batch_size:
             batching.preferred_batch_size.append(own_cores)
+        if batching.default_queue_policy.max_queue_size == NETWORK_QUEUE_SIZE:
+            running = min(cores, group.count * config.max_batch_size)
+            batching.default_queue_policy.max_queue_size = max(NETWORK_QUEUE_SIZE, _WAITING_PER_RUNNING * running)
 
 
 def _shares_the_cores(config: ConfigMessage) -> bool:

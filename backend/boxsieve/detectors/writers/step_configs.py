@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from boxsieve.configs.operator_config import operator_config
-from boxsieve.configs.scheduling import scheduling
+from boxsieve.configs.scheduling import NETWORK_QUEUE_SIZE, scheduling
 from boxsieve.detectors.graphs import Tensor
 from boxsieve.detectors.pipeline import PREPROCESS, Attachment, FinishStep, GraphStep, OperatorStep, Pipeline
 from boxsieve.detectors.runtimes.base import Runtime
@@ -21,8 +21,6 @@ from boxsieve.steps.model_config import ONWARD, REVISION, TensorConfig
 
 Config = dict[str, Any]
 Dims = tuple[int, ...]
-
-_GRAPH_QUEUE_SIZE = 64  # each waiting request holds a whole canvas, or feature maps
 
 
 def step_configs(pipeline: Pipeline, name: str, runtime: Runtime, revision: int) -> dict[str, Config]:
@@ -95,7 +93,7 @@ def graph_config(step: GraphStep, name: str, max_batch_size: int, runtime: Runti
 
 
 def network_scheduling(runtime: Runtime) -> Config:
-    return scheduling(runtime.timeout_seconds, _GRAPH_QUEUE_SIZE, kind=runtime.kind)
+    return scheduling(runtime.timeout_seconds, NETWORK_QUEUE_SIZE, kind=runtime.kind)
 
 
 def _operator_config(step: OperatorStep, name: str, pipeline: Pipeline, runtime: Runtime) -> Config:
