@@ -6,13 +6,16 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from PIL import Image
 
 from boxsieve.bench import answers, cases, limit, operators, photo_models, report, tensorrt_peer
 from boxsieve.bench.by_hand import Yolox
 from boxsieve.cli.main import main
 from boxsieve.ops import OPERATORS
+from tests.detectors.cascades import SIDES, tiny_classifier
 from tests.detectors.test_yolox import COCO_SAMPLE, YOLOX
+from tests.detectors.tiny_detectors import save
 
 QUICK = operators.Settings("cpu", seeds=1, rounds=1)
 CASES = cases.WORKLOADS + cases.HARD + cases.OTHER_OPERATORS
@@ -77,6 +80,18 @@ def test_perf_analyzer_drives_each_model_over_both_transports(tmp_path):
     largest = {row["model"]: row["largest_batch"] for row in written["scheduling"]}
     assert largest["unbatched"] == 1 < largest["delay_2ms"]
     assert "<svg" in chart.read_text()
+
+
+@pytest.mark.skipif(not YOLOX.is_file(), reason="needs the trained detectors in ../shared")
+def test_an_attached_classifier_is_measured_beside_a_client_that_crops(tmp_path, monkeypatch):
+    """The benchmark itself fails if their answers differ."""
+    monkeypatch.setattr("boxsieve.bench.cascade.FORMS", ["fused"])  # the ensembles would be 14 more processes
+    network = save(tiny_classifier(), tmp_path / "tiny.onnx", example=torch.zeros(2, 3, *SIDES))
+    words = ["--only", "cascade", "--yolox", YOLOX, "--classifier", network, "--json", tmp_path / "results.json"]
+    assert main(["bench", "--serving", *map(str, words), "--photos", str(COCO_SAMPLE / "000000397133.jpg")]) == 0
+    rows = json.loads((tmp_path / "results.json").read_text())["cascade"]
+    assert [row["input"] for row in rows] == ["photos, fused", "1080p, fused"]
+    assert all(row["times_faster"] == row["cropping_ms"] / row["attached_ms"] for row in rows)
 
 
 @pytest.mark.skipif(not YOLOX.is_file(), reason="needs the trained detectors in ../shared")

@@ -70,11 +70,14 @@ def as_imagenet(crop, sides=SIDES):
 def by_hand(network, image, answer, row=0, *, classes=None, margin=0, prepare=as_imagenet):
     """Return what `detection_X` must hold for one image of an answer, and how many crops that takes."""
     session = onnxruntime.InferenceSession(network)
-    (name,), results = (each.name for each in session.get_inputs()), {}
+    (name,), count = (each.name for each in session.get_inputs()), 0
+
+    def values_of(crop):
+        return session.run(None, {name: prepare(crop)[None]})[0].ravel()
+
+    expected = np.zeros((answer["detection_boxes"].shape[1], values_of(image).size), np.float32)
     for index in range(answer["num_detections"][row, 0]):
         crop = cut(image, answer["detection_boxes"][row, index], margin)
         if (classes is None or answer["detection_classes"][row, index] in classes) and crop.width and crop.height:
-            results[index] = session.run(None, {name: prepare(crop)[None]})[0].ravel()
-    expected = np.zeros((answer["detection_boxes"].shape[1], len(next(iter(results.values())))), np.float32)
-    expected[list(results)] = list(results.values())
-    return expected, len(results)
+            expected[index], count = values_of(crop), count + 1
+    return expected, count

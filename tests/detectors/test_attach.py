@@ -110,6 +110,7 @@ def test_both_forms_give_what_cropping_by_hand_gives(client, network):
     assert_as_by_hand(answer, network)
     assert_same(client.ask("fused", as_request(*PHOTOS)), answer)
     assert answer["revision"].tolist() == [[3]] * 3
+    assert answer["detection_bees"].any((1, 2)).all()
 
 
 def save_segmenter(path):

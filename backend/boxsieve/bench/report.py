@@ -20,6 +20,8 @@ _HEADINGS = {
     "all_cores_ms": "All cores ms",
     "peer": "Peer",
     "peer_ms": "Peer ms",
+    "attached_ms": "Attached ms",
+    "cropping_ms": "Client that crops ms",
     "times_faster": "Times faster",
     "time_over_peer": "Time over the peer's",
     "floor_ms": "Floor ms",

@@ -12,6 +12,7 @@ import numpy as np
 import tritonclient.grpc as grpc
 from tqdm import tqdm
 
+from boxsieve.bench.cascade import measure_cascade
 from boxsieve.bench.fresh_sizes import measure_fresh_sizes
 from boxsieve.bench.limit import measure_share_of_limit
 from boxsieve.bench.perf_analyzer import Load, PerfAnalyzer, Reading, median_figures
@@ -25,13 +26,20 @@ _PLAIN, _SHARED = "gRPC", "shared memory"
 
 
 def measure_serving(
-    load: Load, only: Sequence[str] = (), photos: Sequence[Path] = (), requests: int = 12_000, yolox: Path | None = None
+    load: Load,
+    only: Sequence[str] = (),
+    photos: Sequence[Path] = (),
+    requests: int = 12_000,
+    yolox: Path | None = None,
+    classifier: Path | None = None,
 ) -> dict[str, list[Measurement]]:
-    """Return the rows of each table. The last three are for whole photo requests, and `yolox` is an ONNX file."""
+    """Return the rows of each table. The last four are for whole photo requests, and the last two are ONNX files."""
     results: dict[str, list[Measurement]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         analyzer = PerfAnalyzer(Path(scratch))
-        if yolox:
+        if yolox and classifier and (not only or "cascade" in only):
+            results["cascade"] = measure_cascade(Path(scratch, "cascade"), photos, load.rounds, yolox, classifier)
+        if yolox and set(only) != {"cascade"}:
             results["limit"] = measure_share_of_limit(load, analyzer, Path(scratch, "yolox"), photos, yolox)
         if not only or "photos" in only:
             results |= measure_photo_requests(Path(tempfile.mkdtemp(dir=scratch)), photos, load.rounds, requests)

@@ -20,6 +20,7 @@ _CONCURRENCIES = (1, 4, 16)
 _MOST_CLIENTS = 64  # an export's queue holds no more
 _TITLES = {
     "limit": "A trained YOLOX, beside the limit: decoding and the network alone, in process",
+    "cascade": "A classifier on each of 20 detections, from one client",
     "workloads": "Workloads",
     "hard": "Hard inputs",
     "operators": "Other operators",
@@ -75,6 +76,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=flags.positive, default=3, metavar="S", help="of each measurement (default: %(default)s)")
     add("--photos", nargs="+", type=Path, default=(), metavar="FILE", help="to send (default: three samples)")
     add("--yolox", type=Path, metavar="FILE", help="a trained YOLOX for the first table; --only yolox skips the rest")
+    add("--classifier", type=Path, metavar="FILE", help="an ImageNet network to attach to that YOLOX: --only cascade")
     add("--requests", type=flags.positive, default=12_000, metavar="N", help="to find stalls (default: %(default)s)")
 
 
@@ -124,13 +126,16 @@ def _behind_triton(arguments: argparse.Namespace) -> Results:
     serving = import_extra("boxsieve.bench.serving", "server")
     if not arguments.yolox and "yolox" in arguments.only:
         raise BoxsieveError("--only yolox: expected its ONNX file, as --yolox FILE")
+    wants_cascade = "cascade" in arguments.only or (arguments.classifier and not arguments.only)
+    if wants_cascade and not (arguments.yolox and arguments.classifier):
+        raise BoxsieveError("the cascade's table needs two ONNX files: --yolox FILE and --classifier FILE")
     if not arguments.yolox and not arguments.only:
         flags.report("The table of the machine's limit needs a trained network: pass --yolox yolox_nano.onnx")
     by_cores = sorted({min(clients, _MOST_CLIENTS) for clients in (1, usable_cores(), 4 * usable_cores())})
     concurrencies = arguments.concurrency or (by_cores if arguments.yolox else _CONCURRENCIES)
     load = serving.Load(concurrencies, arguments.seeds, arguments.rounds or 1, arguments.seconds)
     results: Results = serving.measure_serving(
-        load, arguments.only, arguments.photos, arguments.requests, arguments.yolox
+        load, arguments.only, arguments.photos, arguments.requests, arguments.yolox, arguments.classifier
     )
     return results
 
