@@ -18,7 +18,7 @@ def emulated_gpu(monkeypatch, emulated):
 def test_compares_every_kernel_with_the_cpu(emulated_gpu, capsys):
     assert main(["check"]) == 0
     assert "GPU 0: an emulator\n  proposals: same as the CPU" in capsys.readouterr().out
-    assert {launch.kernel for launch in emulated_gpu.launches} == set(KERNEL_NAMES) - {"copy_strided"}
+    assert {launch.kernel for launch in emulated_gpu.launches} == set(KERNEL_NAMES)
 
 
 def test_a_gpu_that_differs_fails_the_check(emulated_gpu, monkeypatch, capsys):

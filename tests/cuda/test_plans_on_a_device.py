@@ -14,6 +14,7 @@ from google.protobuf.json_format import MessageToDict
 from boxsieve.backend.triton_config import read_config
 from boxsieve.bench import gpu_rig, photo_models
 from boxsieve.bench.torch_network import INPUT, write_network
+from boxsieve.cuda.spaces import device_space
 from boxsieve.detectors.export import export
 from boxsieve.launcher import repositories
 from boxsieve.launcher.server import Server
@@ -81,7 +82,7 @@ def test_an_answer_for_another_photo_would_show(expected):
 
 def test_the_plan_step_joins_host_and_device_inputs(rig, exports, network):
     model, session = load(exports["ensemble"] / "ensemble_network", rig), onnxruntime.InferenceSession(network)
-    space, batch = model._gpu.space, [TENSORS[0], np.concatenate(TENSORS[1:]), TENSORS[1]]
+    space, batch = device_space(0), [TENSORS[0], np.concatenate(TENSORS[1:]), TENSORS[1]]
 
     answers = model.execute([Request({INPUT: x}, {}) for x in (batch[0], space.adopt(batch[1]), batch[2])])
 

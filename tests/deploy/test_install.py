@@ -161,7 +161,8 @@ def export_segmenter(programs, folder):
     outputs = {"output0": np.transpose(rows)[None], "output1": np.tile(np.repeat([1, -1], 4), (1, 1, 8, 1))}
     save_constant_graph(folder / "insects.onnx", outputs, metadata={"names": {0: "ant", 1: "bee"}, "task": "segment"})
     run(programs / "boxsieve", "export", "insects.onnx", "--out", "models", cwd=folder)
-    return {path.relative_to(folder): path.read_bytes() for path in (folder / "models").rglob("*") if path.is_file()}
+    files = [path for path in (folder / "models").rglob("*") if path.is_file()]
+    return {path.relative_to(folder): re.sub(rb'"exported": "[^"]*"', b"", path.read_bytes()) for path in files}
 
 
 @pytest.fixture(scope="module")

@@ -95,6 +95,14 @@ def test_the_shortest_queue_holds_all_requests_of_detect_and_of_the_compose_swee
     assert queues_and_shares(fit_cuda_pool(configs))["second"][0] == max(in_flight, int(sweep))
 
 
+def largest_values(output):
+    """The built-in detectors scale a photo to at most 800 x 1344, and a pyramid's first level has a quarter of that."""
+    if -1 not in output.dims:
+        return math.prod(output.dims)
+    stride = 1 if output.name == "images" else 4 << int(output.name.rpartition("_")[2])
+    return output.dims[0] * math.ceil(800 / stride) * math.ceil(1344 / stride)
+
+
 def fullest_pool_bytes(configs, name):
     """Fill every queue and every instance of an ensemble, following one request through its steps."""
     steps, held, total = list(configs[name].ensemble_scheduling.step), {}, 0
@@ -104,9 +112,9 @@ def fullest_pool_bytes(configs, name):
         model = configs[current.model_name]
         [group] = model.instance_group
         written = {
-            each.name: math.prod(each.dims) * np.dtype(triton_to_np_dtype(DataType.Name(each.data_type)[5:])).itemsize
+            each.name: largest_values(each) * np.dtype(triton_to_np_dtype(DataType.Name(each.data_type)[5:])).itemsize
             for each in model.output
-            if group.kind != ModelInstanceGroup.KIND_CPU and -1 not in each.dims
+            if group.kind != ModelInstanceGroup.KIND_CPU and (-1 not in each.dims or len(each.dims) == 3)
         }
         total += model.dynamic_batching.default_queue_policy.max_queue_size * sum(held.values())
         copied = sum(held.get(tensor, 0) for tensor in current.input_map.values())
