@@ -92,7 +92,7 @@ def test_masks_are_ultralytics_own_and_equal_on_both_sides(size, ultralytics, gp
     assert masks[1, 0] == coco.encode(np.asfortranarray(decoded(masks[1, :1], *size)[0]))["counts"]
     assert masks[1, 5] == b""
     assert masks.tolist() == gpu_masks.tolist()
-    assert (gpu.waits, [each.kernel for each in gpu.launches]) == (1, ["mask_edges"] * 2)
+    assert (gpu.waits, [each.kernel for each in gpu.launches]) == (1, ["mask_edges", "mask_edges", "gather_pieces"])
 
 
 def test_half_prototypes_and_boxes_that_are_no_boxes(gpu):
