@@ -15,6 +15,7 @@ from boxsieve.detectors.writers.files import write_models
 from boxsieve.launcher.server import Server
 from boxsieve.repository.manifest import sha256_of
 from boxsieve.repository.revisions import all_revisions, current_revisions, read_recipes
+from boxsieve.steps.plan_reference import REFERENCE_FILE
 from tests.detectors.repositories import FOR_TENSORRT, ROOT, export, parameters_of, read_configs, run
 from tests.detectors.tiny_detectors import TinyHead, save, with_prototypes
 from tests.released.record import request_for
@@ -73,7 +74,8 @@ def test_a_manifest_is_enough_to_write_its_models_again(flags, tmp_path):
         tmp_path / "again", read_pipeline(revision), replace(revision.manifest, plans=(), pipeline=None)
     )
 
-    assert contents(tmp_path / "again") == model_files(tmp_path / "models")
+    written = model_files(tmp_path / "models")
+    assert contents(tmp_path / "again") == {x: written[x] for x in written if x.name != REFERENCE_FILE}  # the trial's
     assert again == revision.manifest
 
 

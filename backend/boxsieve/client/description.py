@@ -44,18 +44,19 @@ class Description(NamedTuple):
     revision: int | None = 1  # None for a user's ensemble that passes on the revision of a model within it
     attributes: tuple[str, ...] = ()  # each X whose output detection_X has a row for each detection
     classifiers: tuple[Classifier, ...] = ()
+    finished: tuple[str, ...] = ()  # the outputs that hold keypoints, corners or masks, not only their names
 
     @property
     def has_keypoints(self) -> bool:
-        return self._has("keypoints")
+        return "detection_keypoints" in self.finished
 
     @property
     def has_corners(self) -> bool:
-        return self._has("corners")
+        return "detection_corners" in self.finished
 
     @property
     def has_masks(self) -> bool:
-        return self._has("masks")
+        return "detection_masks" in self.finished
 
     @property
     def in_flight(self) -> int:
@@ -71,9 +72,6 @@ class Description(NamedTuple):
             return REVISION not in self.outputs and revision is None
         return self.revision in (None, revision)
 
-    def _has(self, name: str) -> bool:
-        return ROWS_PREFIX + name in self.outputs and name not in self.attributes
-
 
 async def read_description(connection: Connection, model: str, seconds: float, revision: int | None) -> Description:
     """With `revision`, look for that one, and return another if it is gone."""
@@ -88,7 +86,7 @@ async def read_description(connection: Connection, model: str, seconds: float, r
         if reader is config or await _config_of(connection, model, seconds) == config:  # so both are of one revision
             break
     rows = next(each.dims[-1] for each in config.output if each.name == "detection_scores")
-    outputs, attributes = _outputs(config)
+    outputs, attributes, finished = _outputs(config)
     return Description(
         model,
         _parameter(config, "class_names", lambda names: tuple(map(str, names))) or (),
@@ -99,6 +97,7 @@ async def read_description(connection: Connection, model: str, seconds: float, r
         _revision(config),
         attributes,
         _parameter(config, "attached", _classifiers) or (),
+        finished,
     )
 
 
@@ -153,8 +152,8 @@ def _classifiers(attached: dict[str, Any]) -> tuple[Classifier, ...]:
     )
 
 
-def _outputs(config: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the outputs to hand over, and the attributes among them.
+def _outputs(config: Any) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
+    """Return the outputs to hand over, and among them the attributes and the finished ones.
 
     Left out is only what the server has already made into keypoints, corners or masks, and NMS's own indices.
     """
@@ -170,7 +169,7 @@ def _outputs(config: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     if "detection_masks" in finished and _EXTRAS in dims:  # the prototypes come first, under their graph's own name
         left_out.update([name for name in dims if name not in per_row and len(dims[name]) == 3][:1])
     attributes = (name.removeprefix(ROWS_PREFIX) for name in per_row if name not in (*_OUTPUTS, *finished, *left_out))
-    return tuple(name for name in dims if name not in left_out), tuple(attributes)
+    return tuple(name for name in dims if name not in left_out), tuple(attributes), tuple(finished)
 
 
 def _limits(config: Any) -> PhotoLimits:
