@@ -99,7 +99,9 @@ def best_of(detections: Sequence[Detection]) -> list[Detection]:
 
 
 def _with_scores_output(step: GraphStep, name: str) -> GraphStep:
-    graph = onnx.ModelProto()
-    graph.CopyFrom(step.graph)
-    graph.graph.output.append(Tensor(name, np.dtype(np.float32), (-1, -1)).declaration(step.fixed_batch))
-    return step._replace(graph=graph)
+    def with_output(graph: onnx.ModelProto) -> onnx.ModelProto:
+        graph = copy.deepcopy(graph)
+        graph.graph.output.append(Tensor(name, np.dtype(np.float32), (-1, -1)).declaration(step.fixed_batch))
+        return graph
+
+    return step._replace(graph=with_output(step.graph), plan_graph=step.plan_graph and with_output(step.plan_graph))
