@@ -279,7 +279,8 @@ def test_a_copy_without_links_or_empty_folders_has_all_revisions(out, tmp_path):
     assert contents(copy) == contents(out)
     roll_back(copy, "a", 1)
     add(copy)
-    assert numbers(copy) == [2, 3, 4]
+    add(copy)
+    assert numbers(copy) == [3, 4, 5]
 
 
 def test_a_deleted_model_leaves_the_recipes(tmp_path):
