@@ -1,6 +1,7 @@
 """The `device` fixture runs one test body on the CPU engine, on the emulated CUDA kernels and on a real GPU."""
 
 import os
+import signal
 import tempfile
 from types import SimpleNamespace
 
@@ -10,6 +11,9 @@ from boxsieve.core import compile_cache
 from tests.devices import cpu_device, emulated_device, gpu_device
 
 DEVICES = {"cpu": cpu_device, "emulated": emulated_device, "gpu": gpu_device}
+
+# A shell's background jobs ignore Ctrl-C, and so would every program that a test starts and then interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=list(DEVICES))

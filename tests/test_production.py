@@ -63,7 +63,10 @@ def in_background(words, output):
         yield process
     finally:
         process.send_signal(signal.SIGINT)
-        process.wait()
+        try:
+            process.wait(120)
+        finally:
+            process.kill()
 
 
 def lines_of(path):
