@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -33,7 +32,10 @@ def add_gate_and_short_queue(folder):
         text, count = re.subn(rf"\b{name}: \S+", f"{name}: {value}", text)
         assert count == 1
     (folder / "config.pbtxt").write_text(text)
-    shutil.copy(ROOT / "tests" / "serving" / "gated_model.py", folder / "1" / "model.py")
+    code = (ROOT / "tests" / "serving" / "gated_model.py").read_text()
+    own_folder = 'arguments["model_repository"]'  # that is the server's private copy of an export
+    assert own_folder in code
+    (folder / "1" / "model.py").write_text(code.replace(own_folder, repr(str(folder))))
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +147,7 @@ def test_no_photo_is_lost_to_an_ensembles_full_queues_or_their_timeouts(models, 
         stalled.callback(closed.unlink)
         answers = thread.submit(list, client.detect_many("yolo", photos * 60, in_flight=32))
         live.wait_for(lambda: all(words in caplog.text for words in ("maximum queue size", "timeout expired")))
+        assert not answers.done()
 
     assert [each.as_json() for each in answers.result()] == expected * 60
 
