@@ -1,17 +1,15 @@
 """`boxsieve attach`: a second network on each detection of an exported detector."""
 
 import argparse
-import dataclasses
 import shlex
 from pathlib import Path
 from typing import get_args
 
 from boxsieve.cli import flags
-from boxsieve.cli.export import add_keep_flag, cleaning_up_when_stopped, recorded_command
+from boxsieve.cli.export import add_keep_flag, cleaning_up_when_stopped, options_of, recorded_command
 from boxsieve.cli.source_flags import add_pixel_flags
-from boxsieve.core.class_names import read_class_names
 from boxsieve.core.errors import import_extra
-from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, Options, ScoreFormat
+from boxsieve.detectors.options import DEFAULT_MAX_BATCH_SIZE, ScoreFormat
 from boxsieve.steps.canvas import Filter
 
 
@@ -37,8 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Options)}
-    given["class_names"] = arguments.class_names and read_class_names(arguments.class_names)
+    options = options_of(arguments)
     attach = import_extra("boxsieve.detectors.attach", "onnx").attach
     with cleaning_up_when_stopped():
         revision = attach(
@@ -46,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.detector,
             arguments.network,
             arguments.name,
-            Options(**given),
+            options,
             for_classes=arguments.for_classes,
             margin=arguments.margin,
             fp16=arguments.fp16,

@@ -61,15 +61,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)}
-    given["class_names"] = arguments.class_names and read_class_names(arguments.class_names)
+    options = options_of(arguments)
     extra = "export" if arguments.detector in BUILT_IN_DETECTORS else "onnx"
     exporting = import_extra("boxsieve.detectors.export", extra)
     with cleaning_up_when_stopped():
         name = exporting.export(
             arguments.detector,
             arguments.out,
-            Options(**given),
+            options,
             name=arguments.name,
             target=arguments.target,
             fp16=arguments.fp16,
@@ -91,6 +90,13 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"  {shlex.quote(str(arguments.out.absolute() / BUILD_SCRIPT))}  # or in NVIDIA's Triton image")
     print(f"  boxsieve serve {shlex.quote(str(arguments.out))}\n  boxsieve detect PHOTO --model {name}")
     return 0
+
+
+def options_of(arguments: argparse.Namespace) -> Options:
+    """A flag that the command does not have counts as not given."""
+    given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Options)}
+    given["class_names"] = arguments.class_names and read_class_names(arguments.class_names)
+    return Options(**given)
 
 
 @contextlib.contextmanager
