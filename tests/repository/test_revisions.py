@@ -1,13 +1,10 @@
 """Revisions on disk, with models of a few bytes. `tests/detectors/test_repository.py` has real exports."""
 
-import errno
 import itertools
 import json
 import os
 import shutil
 import stat
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,60 +13,11 @@ import pytest
 
 from boxsieve.cli.main import main
 from boxsieve.core.errors import BoxsieveError
-from boxsieve.core.files import replacing
-from boxsieve.repository import folders
-from boxsieve.repository.changes import new_revision, roll_back
-from boxsieve.repository.manifest import Manifest
-from boxsieve.repository.revisions import all_revisions, current_revisions, held, read_recipes
+from boxsieve.repository.changes import roll_back
+from boxsieve.repository.revisions import current_revisions, held, read_recipes
 from boxsieve.tensorrt.build import write_plan
 from boxsieve.tensorrt.recipes import PlanRecipe
-
-ROOT = Path(__file__).parents[2]
-PLAN = PlanRecipe("a/1", {}, 1, ("a_tensor/1",))
-
-
-def add(out, name="a", *, keep=3, plans=(), before_commit=lambda: None):
-    """Odd revisions have one model more. Each config holds its revision's number."""
-    said = []
-    with new_revision(out, name, keep, said.append) as draft:
-        for model in (name, f"{name}_tensor", *[f"{name}_nms"] * (draft.number % 2)):
-            (draft.folder / model / "1").mkdir(parents=True)
-            (draft.folder / model / "1" / ".keep").touch()
-            with replacing(draft.folder / model / "config.pbtxt") as config:
-                config.write_text(str(draft.number))
-        before_commit()
-        draft.commit(Manifest(name, draft.number, "cpu", False, source=f"v{draft.number}.onnx", plans=plans))
-    return "\n".join(said)
-
-
-def numbers(out):
-    return [each.number for each in all_revisions(out)]
-
-
-def served(out):
-    """Return the one revision that all folders at the top are of, having checked that none of it is missing."""
-    (number,) = {int((path / "config.pbtxt").read_text()) for path in out.iterdir() if path.is_dir()}
-    assert {path.name for path in out.iterdir() if path.is_dir()} == {"a", "a_tensor", *["a_nms"] * (number % 2)}
-    assert current_revisions(out)["a"].number == number
-    return number
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
-@pytest.fixture
-def out(tmp_path):
-    for _ in range(3):
-        add(tmp_path / "models")
-    return tmp_path / "models"
-
-
-@pytest.fixture(params=["exchange", "two renames"])
-def swap(request, monkeypatch):
-    if request.param == "two renames":
-        monkeypatch.setattr(folders, "_exchange", lambda *_: False)
-    return request.param
+from tests.repository.small_revisions import PLAN, ROOT, add, contents, numbers, served
 
 
 def test_the_last_revisions_are_kept(out, swap):
@@ -322,140 +270,3 @@ def test_another_name_and_a_rollback_do_not_wait_for_an_export(out):
     add(out, before_commit=lambda: (add(out, "b"), roll_back(out, "a")))
 
     assert {name: each.number for name, each in current_revisions(out).items()} == {"a": 4, "b": 1}
-
-
-# It stops a change at each of its writes in turn, in a copy of the repository for each. An audit hook sees them all.
-STOP_AT_EACH_WRITE = """
-import errno, os, shutil, sys
-from pathlib import Path
-from boxsieve.core.files import replacing
-from boxsieve.repository import folders
-from tests.repository.test_revisions import add, roll_back
-
-out, change, fault, swap = Path(sys.argv[1]), *sys.argv[2:]
-exchange = folders._exchange
-folders._exchange = lambda *paths: swap == "exchange" and (sys.audit("swap") or exchange(*paths))
-
-def hook(event, arguments):
-    global left
-    is_write = event in ("os.rename", "os.mkdir", "os.link") or (event == "open" and arguments[2] & os.O_CREAT)
-    if is_write or (fault == "kill" and event in ("swap", "os.rmdir")):
-        left -= 1
-        if left == -1 and fault == "kill":
-            os.kill(os.getpid(), 9)
-        if left == -1:
-            raise OSError(errno.ENOSPC, "No space left on device", arguments[0])
-
-for left in range(1000):
-    copy = shutil.copytree(out, out.with_name(f"run{left}") / "models")
-    if not os.fork():
-        sys.addaudithook(hook)
-        try:
-            add(copy) if change == "export" else roll_back(copy, "a")
-        except OSError:
-            pass
-        os._exit(left < 0)
-    if os.wait()[1] == 0:
-        break
-"""
-
-
-@pytest.mark.parametrize(
-    ("change", "fault", "how"),
-    [
-        ("export", "kill", "exchange"),
-        ("export", "full disk", "exchange"),
-        ("rollback", "kill", "exchange"),
-        ("rollback", "full disk", "two renames"),
-        ("rollback", "kill", "two renames"),
-    ],
-)
-def test_a_change_that_stops_at_any_write_leaves_the_old_or_the_new(change, fault, how, out):
-    (out / "a_nms" / "mine.txt").write_text("mine")
-    before = contents(out)
-
-    subprocess.run([sys.executable, "-c", STOP_AT_EACH_WRITE, out, change, fault, how], cwd=ROOT, check=True)
-
-    outcomes = []
-    for copy in (run / "models" for run in out.parent.glob("run*")):
-        if (fault, how) != ("kill", "two renames"):  # between those there is no folder, until the next change
-            served(copy)
-        with new_revision(copy, "b"):
-            pass
-        outcomes.append(served(copy))
-        assert contents(copy) == before or (outcomes[-1] != 3 and (copy / "a/revisions/3/a_nms/mine.txt").exists())
-        assert os.listdir(copy.parent) == ["models"]
-    assert len(outcomes) > 20
-    assert set(outcomes) == {3, 4 if change == "export" else 2}
-
-
-def test_only_our_own_leftovers_are_removed(out):
-    for name, inner in (
-        (".models.export-k3j2", "new"),
-        (".models.export-notes", "mine"),
-        (".other.export-k3j2", "new"),
-    ):
-        (out.with_name(name) / inner).mkdir(parents=True)
-
-    add(out)
-
-    assert sorted(os.listdir(out.parent)) == [".models.export-notes", ".other.export-k3j2", "models"]
-
-
-def test_where_links_are_refused_files_are_copied(out, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EPERM, "no links here")
-
-    monkeypatch.setattr(Path, "hardlink_to", refuse)
-
-    add(out)
-
-    assert (served(out), numbers(out)) == (4, [2, 3, 4])
-
-
-def in_own_mounts(check, folder):
-    if (
-        not shutil.which("unshare")
-        or subprocess.run(["unshare", "-rm", "mount", "-t", "tmpfs", "x", folder]).returncode
-    ):
-        pytest.skip("this system allows no private mounts")
-    program = f"import pathlib, sys; from tests.repository.test_revisions import {check.__name__} as check; "
-    program += "check(pathlib.Path(sys.argv[1]))"
-    subprocess.run(["unshare", "-rm", sys.executable, "-c", program, folder], cwd=ROOT, check=True)
-
-
-def follow_a_read_only_mount(folder):
-    out, mount = folder / "models", folder / "mount"
-    add(out)
-    mount.mkdir()
-    subprocess.run(["mount", "--bind", "-o", "ro", out, mount], check=True)
-    with held(mount, "a", folder / "copy"):
-        add(out, keep=1)
-        add(out, keep=1)
-        assert (served(mount), numbers(mount)) == (3, [1, 3])
-        roll_back(out, "a")
-        assert served(mount) == 1
-    assert not os.access(mount, os.W_OK)
-
-
-def fill_a_disk(folder):
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128k", "small", folder], check=True)
-    out = folder / "models"
-    add(out)
-    for pages in itertools.count():
-        (folder / "filler").write_bytes(bytes(shutil.disk_usage(folder).free - pages * 4096))
-        try:
-            add(out)
-            break
-        except OSError as error:
-            assert (error.errno, Path(error.filename).is_relative_to(folder)) == (errno.ENOSPC, True)
-        assert served(out) == 1
-        (folder / "filler").unlink()
-        assert os.listdir(folder) == ["models"]
-    assert pages >= 4  # it failed at each of two configs, the manifest and the marker
-    assert served(out) == 2
-
-
-@pytest.mark.parametrize("check", [follow_a_read_only_mount, fill_a_disk])
-def test_on_real_mounts(check, tmp_path):
-    in_own_mounts(check, tmp_path)
